@@ -1,0 +1,1 @@
+"""Duplicate detection, decontamination and redaction."""

@@ -1,0 +1,1 @@
+"""Shards rewritten for other training stacks."""

@@ -1,0 +1,1 @@
+"""Document statistics, and the rules that keep or drop a document."""

@@ -1,0 +1,1 @@
+"""Pieces, span choice, formats and the assembly of examples."""

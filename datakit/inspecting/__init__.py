@@ -1,0 +1,1 @@
+"""Views of a finished output: terminal, JSON and HTML."""

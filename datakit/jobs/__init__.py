@@ -1,0 +1,1 @@
+"""Tasks, resume and executors; composes the stages into commands."""

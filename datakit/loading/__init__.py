@@ -1,0 +1,1 @@
+"""Row order, mixing and the Loader."""

@@ -1,0 +1,1 @@
+"""Examples into rows: the plan, made from lengths alone, and the gather."""

@@ -1,0 +1,93 @@
+"""Lists of lists as flat values plus offsets: the shape in which Arrow columns reach the kernels."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+
+class Ragged(NamedTuple):
+    """Item `i` is `values[offsets[i]:offsets[i + 1]]`. Offsets are int64, from 0 to `len(values)`.
+
+    Texts are UTF-8 bytes and always read-only, because numba compiles a kernel again for a writable array.
+    """
+
+    values: NDArray[Any]
+    offsets: NDArray[np.int64]
+
+    @property
+    def size(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def item(self, i: int) -> NDArray[Any]:
+        return self.values[self.offsets[i] : self.offsets[i + 1]]
+
+    def text(self, i: int) -> str:
+        return self.item(i).tobytes().decode()
+
+
+def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def read_only(values: NDArray[Any]) -> NDArray[Any]:
+    view = values.view()
+    view.flags.writeable = False
+    return view
+
+
+def to_numpy(array: pa.Array) -> NDArray[Any]:
+    """A view of an integer array without nulls. Arrow's own `to_numpy` imports pandas, which takes 0.3 s."""
+    dtype = np.dtype(str(array.type))
+    return read_only(np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize))
+
+
+def to_arrow(values: NDArray[Any]) -> pa.Array:
+    """Numbers or booleans as an Arrow array. `pa.array` imports pandas too."""
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
+
+
+def from_column(array: pa.Array) -> Ragged:
+    """A view of a string, binary or list-of-integers column."""
+    kind = array.type
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+    values = to_numpy(array.values) if is_list else np.frombuffer(array.buffers()[2] or b"", np.uint8)
+    if len(array) == 0:
+        return Ragged(read_only(values[:0]), np.zeros(1, np.int64))
+    width = 8 if str(kind).startswith("large_") else 4
+    offsets = np.frombuffer(array.buffers()[1], f"i{width}", len(array) + 1, array.offset * width).astype(np.int64)
+    return Ragged(read_only(values[offsets[0] : offsets[-1]]), offsets - offsets[0])
+
+
+def from_texts(texts: Iterable[str | bytes]) -> Ragged:
+    encoded = [text.encode() if isinstance(text, str) else text for text in texts]
+    return Ragged(np.frombuffer(b"".join(encoded), np.uint8), offsets_of([len(text) for text in encoded]))
+
+
+def to_strings(texts: Ragged) -> pa.Array:
+    """A large_string column over the same bytes, which must be valid UTF-8."""
+    buffers = [None, pa.py_buffer(texts.offsets), pa.py_buffer(texts.values)]
+    return pa.Array.from_buffers(pa.large_string(), texts.size, buffers)
+
+
+def to_lists(values: pa.Array, offsets: NDArray[np.int64]) -> pa.Array:
+    return pa.ListArray.from_arrays(to_arrow(offsets.astype(np.int32)), values)
+
+
+def replace_items(ragged: Ragged, items: dict[int, NDArray[Any]]) -> Ragged:
+    """A copy in which some items are swapped for others of any length."""
+    lengths, parts, done = ragged.lengths, [], 0
+    for i in sorted(items):
+        parts += [ragged.values[ragged.offsets[done] : ragged.offsets[i]], items[i]]
+        lengths[i], done = len(items[i]), i + 1
+    values = np.concatenate([*parts, ragged.values[ragged.offsets[done] :]], dtype=ragged.values.dtype)
+    return Ragged(values if ragged.values.flags.writeable else read_only(values), offsets_of(lengths))

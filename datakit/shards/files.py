@@ -1,0 +1,93 @@
+"""Writing one shard with its checksum, and reading it back through a memory map."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import IO, Any
+
+import pyarrow as pa
+import xxhash
+
+from datakit import storage
+from datakit.errors import DatakitError
+from datakit.ragged import from_column
+from datakit.shards.manifest import Shard
+
+_ALGORITHM = "xxh3-128:"
+
+
+def shard_file(split: str, number: int, extension: str = "arrow") -> str:
+    return f"{split}/data-{number:05d}.{extension}"
+
+
+class ChecksumWriter:
+    """Passes bytes on to a file, and sums them on the way."""
+
+    closed = False
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._hash, self.size = file, xxhash.xxh3_128(), 0
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        self._hash.update(view)
+        self.size += view.nbytes
+        return self._file.write(view)
+
+    @property
+    def checksum(self) -> str:
+        return _ALGORITHM + self._hash.hexdigest()
+
+
+def file_checksum(path: str) -> str:
+    digest = xxhash.xxh3_128()
+    with storage.open_read(path) as file:
+        while block := file.read(8 << 20):
+            digest.update(block)
+    return _ALGORITHM + digest.hexdigest()
+
+
+class ShardWriter(contextlib.ExitStack):
+    """Writes `folder/file`. The file appears, and `shard` describes it, once the `with` block ends without an error."""
+
+    def __init__(self, folder: str, file: str, split: str, schema: pa.Schema) -> None:
+        super().__init__()
+        self.shard = Shard(file=file, split=split, rows=0, examples=0, tokens=0, bytes=0, checksum="")
+        self._sink = ChecksumWriter(self.enter_context(storage.create(storage.join(folder, file))))
+        self._stream = pa.ipc.new_stream(pa.PythonFile(self._sink, "w"), schema)
+        self.push(self._end_stream)
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._stream.write_batch(batch)
+        packed = "seq_lengths" in batch.schema.names
+        self.shard["rows"] += len(batch)
+        self.shard["examples"] += len(from_column(batch["seq_lengths"]).values) if packed else len(batch)
+        self.shard["tokens"] += len(from_column(batch["input_ids"]).values)
+
+    def _end_stream(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            self._stream.close()
+            self.shard["bytes"], self.shard["checksum"] = self._sink.size, self._sink.checksum
+
+
+def write_shard(folder: str, file: str, split: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Shard:
+    with ShardWriter(folder, file, split, schema) as writer:
+        for batch in batches:
+            writer.write(batch)
+    return writer.shard
+
+
+def read_shard(path: str, shard: Shard) -> list[pa.RecordBatch]:
+    """The record batches of the shard at `path`: mapped if it is local, else fetched whole and checked."""
+    way_out = "Copy it again, or make the output again with --overwrite."
+    try:
+        data = pa.py_buffer(storage.read_bytes(path)) if storage.is_url(path) else pa.memory_map(path).read_buffer()
+    except FileNotFoundError:
+        raise DatakitError(f"{path}: this shard is missing. {way_out}") from None
+    if data.size != shard["bytes"]:
+        raise DatakitError(f"{path}: has {data.size:,} bytes, and the manifest says {shard['bytes']:,}. {way_out}")
+    if storage.is_url(path) and _ALGORITHM + xxhash.xxh3_128_hexdigest(data) != shard["checksum"]:
+        raise DatakitError(f"{path}: its checksum differs from the manifest's. {way_out}")
+    try:
+        return list(pa.ipc.open_stream(data))
+    except (pa.ArrowException, OSError) as error:
+        raise DatakitError(f"{path}: damaged ({error}). {way_out}") from None

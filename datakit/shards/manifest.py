@@ -1,0 +1,104 @@
+"""`manifest.json`: what a finished output holds. docs/format.md describes each key."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import xxhash
+
+from datakit import storage
+from datakit.errors import DatakitError, suggest
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+WORK = ".datakit"  # Holds an unfinished run's plan, receipts and scratch files.
+DROPPED = "dropped.parquet"  # Columns: source, reason, detail.
+TOKENIZER = "tokenizer"
+
+
+class Shard(TypedDict):
+    file: str  # Relative to the output folder: "train/data-00000.arrow".
+    split: str
+    rows: int
+    examples: int
+    tokens: int
+    bytes: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Output:
+    """A finished output folder and its manifest.
+
+    Keys of the manifest that hold for shards: `kind` ("examples" or "packed"), `seq_len`, `labels` (whether that
+    column exists), `tokenizer` (`name`, `fingerprint`, `vocab_size`, `eos_id`, and `bos_id` and `pad_id`, which may be
+    null), `formats` (the infill formats used), `shards`, `counts`, `settings` and `inputs`.
+    """
+
+    folder: str
+    manifest: dict[str, Any]
+
+    @property
+    def splits(self) -> list[str]:
+        return list(dict.fromkeys(shard["split"] for shard in self.manifest["shards"]))
+
+    def shards(self, split: str) -> list[Shard]:
+        if split not in self.splits:
+            raise DatakitError(f'{self.folder}: no split "{split}". {suggest(split, self.splits)}')
+        return [shard for shard in self.manifest["shards"] if shard["split"] == split]
+
+    def path(self, *names: str) -> str:
+        return storage.join(self.folder, *names)
+
+    def fingerprint(self, split: str) -> str:
+        """Equal for equal rows, wherever the folder is."""
+        return xxhash.xxh3_64_hexdigest("".join(shard["checksum"] for shard in self.shards(split)).encode())
+
+
+def open_output(folder: str | os.PathLike[str], kinds: tuple[str, ...] = ("examples", "packed")) -> Output:
+    """Open a finished output of one of these kinds. `datakit clean` writes the kind "documents"."""
+    folder = storage.normalize(folder)
+    path = storage.join(folder, MANIFEST)
+    try:
+        manifest = storage.read_json(path)
+        version, kind, _ = manifest["format_version"], manifest["kind"], manifest["shards"]
+    except (FileNotFoundError, NotADirectoryError):
+        raise DatakitError(_why_no_manifest(folder)) from None
+    except (ValueError, KeyError, TypeError):
+        raise DatakitError(f"{path}: damaged, or not a datakit manifest. Make the output again.") from None
+    if version != FORMAT_VERSION:
+        raise DatakitError(f"{path}: format version {version} is unknown to this release. Upgrade datakit.")
+    if kind not in kinds:
+        advice = {"examples": "Run `datakit pack` on it first.", "packed": "Name the folder that it was packed from."}
+        way_out = advice.get(kind, "Run `datakit infill` or `datakit tokenize` on it first.")
+        raise DatakitError(f"{folder}: holds {kind} data, and this needs {' or '.join(kinds)}. {way_out}")
+    return Output(folder, manifest)
+
+
+def _why_no_manifest(folder: str) -> str:
+    if storage.exists(storage.join(folder, WORK)):
+        return f"{folder}: no {MANIFEST}, because its run has not finished. Run the same command again to finish it."
+    if not storage.exists(folder):
+        return f"{folder}: no such folder. Name an output of `datakit infill`, `tokenize` or `pack`."
+    return f"{folder}: no {MANIFEST}, so this is not a finished datakit output. Name the folder given as --out."
+
+
+def write_manifest(folder: str, manifest: dict[str, Any]) -> Output:
+    """Write the files that `datasets.load_from_disk` needs, then the manifest, which marks the folder as finished."""
+    output = Output(folder, {"format_version": FORMAT_VERSION, **manifest})
+    if manifest["kind"] != "documents":
+        for split in output.splits:
+            state = {
+                "_data_files": [{"filename": shard["file"].rpartition("/")[2]} for shard in output.shards(split)],
+                "_fingerprint": output.fingerprint(split),
+                "_format_columns": None,
+                "_format_kwargs": {},
+                "_format_type": None,
+                "_output_all_columns": False,
+                "_split": None,
+            }
+            storage.write_json(output.path(split, "state.json"), state)
+            storage.write_json(output.path(split, "dataset_info.json"), {})
+        storage.write_json(output.path("dataset_dict.json"), {"splits": output.splits})
+    storage.write_json(output.path(MANIFEST), output.manifest)
+    return output

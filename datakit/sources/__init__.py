@@ -1,0 +1,1 @@
+"""Files, tables and hub datasets in; batches of documents out."""

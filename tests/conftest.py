@@ -1,0 +1,22 @@
+import os
+
+from hypothesis import HealthCheck, settings
+
+# Several libraries probe for a cloud or a cluster when they start. These keep every test on this machine.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    ENABLE_DISTRIBUTED_INIT="0",
+    TPU_SKIP_MDS_QUERY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    RAY_USAGE_STATS_ENABLED="0",
+    WANDB_MODE="offline",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    GLOO_SOCKET_IFNAME="lo",
+    MASTER_ADDR="127.0.0.1",
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")

@@ -1,0 +1,1 @@
+"""One training loop, and one thin trainer for each kind of hardware."""
