@@ -1,0 +1,45 @@
+"""The settings of reading."""
+
+import codecs
+from dataclasses import dataclass
+from typing import Literal
+
+from datakit import languages
+from datakit.errors import UsageError
+from datakit.settings import option
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    lang: tuple[str, ...] = option((), "Keep these languages (java, python) or extensions (.proto). Default: all.")
+    column: str | None = option(None, "The column that holds the text. Default: content, text or code.")
+    chat: bool = option(False, "Read chats: messages, conversation, conversations, or prompt and completion.")
+    split: tuple[str, ...] = option((), "Read only these splits of the sources. Default: all.")
+    text_by: Literal["file", "line", "paragraph"] = option("file", "What one document of a plain text file is.")
+    fallback_encoding: str | None = option(None, "The encoding of text that is not UTF-8 and declares none: cp1252.")
+    max_document_bytes: int = option(64 << 20, "Drop larger documents, without holding them in memory.", low=1)
+    subset: str | None = option(None, "The config of a hub dataset, or of a clone of one.")
+    revision: str | None = option(None, "The branch, tag or commit of a hub dataset.")
+    streaming: bool = option(False, "Read a hub dataset over the network, and keep no copy.", recorded=False)
+
+    def __post_init__(self) -> None:
+        # One spelling for each meaning, so that a resumed run sees equal settings as equal.
+        splits = {name.strip() for listed in self.split for name in listed.split(",")} - {""}
+        object.__setattr__(self, "split", tuple(sorted(splits)))
+        object.__setattr__(self, "lang", languages.parse(self.lang))
+        if self.fallback_encoding is not None:
+            try:
+                "a".encode(self.fallback_encoding)
+            except (LookupError, ValueError):
+                raise UsageError(
+                    f'--fallback-encoding does not know "{self.fallback_encoding}". '
+                    "Name a text encoding such as cp1252, latin-1, shift_jis or gbk."
+                ) from None
+            object.__setattr__(self, "fallback_encoding", codecs.lookup(self.fallback_encoding).name)
+        if self.chat and self.text_by != "file":
+            raise UsageError("--chat reads tables and --text-by reads plain text. Give one of them.")
+
+    @property
+    def max_record_bytes(self) -> int:
+        """The longest stored record that is parsed. Under a low limit it leaves room for escapes and other columns."""
+        return max(self.max_document_bytes, min(6 * self.max_document_bytes + (1 << 20), 64 << 20))
