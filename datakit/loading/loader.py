@@ -1,0 +1,178 @@
+"""Batches for training: the same global batch at each step, whatever the number of ranks."""
+
+import itertools
+import math
+import numbers
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from datakit.errors import DatakitError, UsageError
+from datakit.kernels import Array, seed_key
+from datakit.loading.cache import ShardCache
+from datakit.loading.order import stream_rows, whole_shares
+from datakit.loading.sources import PADDING, Batch, Sources
+from datakit.ragged import offsets_of
+from datakit.shards.manifest import Shard, open_output
+
+Path = str | os.PathLike[str]
+
+
+class Loader:
+    """This rank's share of an endless, shuffled stream of rows, from an output folder or a `{folder: weight}` mix.
+
+    A batch is a dict of int64 arrays `[rows, seq_len]`: `input_ids`, `labels` (not shifted; -100 where nothing is
+    trained), `position_ids` and `segment_ids` (from 1; 0 is padding).
+
+    Iterating starts at `step` and advances it, with `prefetch` batches read ahead. Folders that are URLs are read
+    through `cache_dir`, which holds at most `cache_gb` gigabytes. `rows` is the number of rows in all sources.
+    """
+
+    def __init__(
+        self,
+        path: Path | Mapping[Any, float],
+        split: str = "train",
+        global_batch_size: int = 256,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
+        *,
+        prefetch: int = 2,
+        cache_dir: Path | None = None,
+        cache_gb: float = 100.0,
+    ) -> None:
+        mix = {path: 1.0} if isinstance(path, str | os.PathLike) else path
+        if not isinstance(mix, Mapping) or not mix:
+            raise UsageError(f"The Loader takes a folder or a {{folder: weight}} mix, not {path!r}.")
+        for name, value in [*((f"The weight of {folder}", mix[folder]) for folder in mix), ("cache_gb", cache_gb)]:
+            if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+                raise UsageError(f"{name} must be a number above 0, not {value!r}.")
+        self.global_batch_size = _whole("global_batch_size", global_batch_size, 1)
+        self.world_size = _whole("world_size", world_size, 1)
+        self.rank = _whole("rank", rank, 0, world_size - 1)
+        self.seed = _whole("seed", seed, -(2**63), 2**64 - 1)
+        self.step = 0
+        self._prefetch = _whole("prefetch", prefetch, 0)
+        self._local_rows, left_over = divmod(self.global_batch_size, self.world_size)
+        if left_over:
+            raise UsageError(
+                f"A global batch of {global_batch_size} rows does not divide among {world_size} ranks. "
+                f"Choose a multiple of {world_size}."
+            )
+
+        outputs = [open_output(folder) for folder in mix]
+        self._sources = Sources(outputs, split, ShardCache(cache_dir, int(cache_gb * 1e9)))
+        shares = whole_shares([float(weight) for weight in mix.values()])
+        self._shares = offsets_of(shares)
+        self.rows = int(self._sources.source_rows[-1])
+        self.seq_len = self._sources.seq_len
+        identity = [(output.fingerprint(split), share) for output, share in zip(outputs, shares, strict=True)]
+        self._fingerprint = xxhash.xxh3_64_hexdigest(repr((self.seq_len, identity)).encode())
+
+    def batch(self, step: int) -> Batch:
+        """This rank's contiguous slice of global batch `step` (from 0). It depends on nothing but the arguments."""
+        return self._sources.read(self._rows_at(step, self.rank * self._local_rows, self._local_rows))
+
+    def __iter__(self) -> Iterator[Batch]:
+        worker, workers = _torch_worker()
+        while True:
+            for batch in _ahead(self.batch, itertools.count(self.step + worker, workers), self._prefetch):
+                self.step = expected = self.step + workers
+                yield batch
+                if self.step != expected:  # A state was loaded meanwhile, so what was read ahead is of no use.
+                    break
+
+    def evaluation(self, rows: int | None = None) -> Iterator[Batch]:
+        """One pass that shows each row (or each of the first `rows`) to exactly one rank, in stored order.
+
+        Every rank gets the same number of full-sized batches: the last is filled with rows of padding.
+        """
+        stop = self.rows if rows is None else min(_whole("rows", rows, 0), self.rows)
+
+        def read(start: int) -> Batch:
+            wanted = start + self.rank * self._local_rows + np.arange(self._local_rows)
+            return self._sources.read(np.where(wanted < stop, wanted, PADDING))
+
+        return _ahead(read, range(0, stop, self.global_batch_size), self._prefetch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where iteration stands, as JSON values. It is the same on all ranks, and loads on any number of them."""
+        return {
+            "step": self.step,
+            "fingerprint": self._fingerprint,
+            "seed": self.seed,
+            "global_batch_size": self.global_batch_size,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        ours = self.state_dict()
+        if not isinstance(state, Mapping) or not ours.keys() <= state.keys():
+            raise DatakitError("This is not a Loader's state. Pass what state_dict() returned.")
+        if state["fingerprint"] != self._fingerprint:
+            folders = ", ".join(output.folder for output in self._sources.outputs)
+            raise DatakitError(
+                f"{folders}: not the data that this state was saved with (fingerprint {self._fingerprint}, saved "
+                f"{state['fingerprint']}). Use the same shards, split and weights, or start afresh."
+            )
+        for name in ("seed", "global_batch_size"):
+            if state[name] != ours[name]:
+                raise DatakitError(
+                    f"This state was saved with {name} {state[name]}, not {ours[name]}. Use that, or start afresh."
+                )
+        self.step = _whole("step", state["step"], 0)
+
+    # These two make it a dataset for a torch DataLoader without importing torch: item i is what iterating would give
+    # i batches from now, and the stream has no end.
+    def __getitem__(self, i: int) -> Batch:
+        return self.batch(self.step + i)
+
+    def __len__(self) -> int:
+        return sys.maxsize
+
+    def _rows_at(self, step: int, first: int, count: int) -> Array:
+        start = _whole("step", step, 0, 2**62 // self.global_batch_size) * self.global_batch_size + first
+        return stream_rows(start, count, self._shares, self._sources.source_rows, seed_key(self.seed))
+
+
+def locate_batch(loader: Loader, step: int) -> list[tuple[int, Shard, int]]:
+    """For each row of global batch `step`: its source's place in the mix, its shard, and its place in that shard."""
+    shards, places = loader._sources.locate(loader._rows_at(step, 0, loader.global_batch_size))
+    return [(*loader._sources.shards[shard], place) for shard, place in zip(shards, places.tolist(), strict=True)]
+
+
+def _ahead(read: Callable[[int], Batch], keys: Iterable[int], depth: int) -> Iterator[Batch]:
+    """`map(read, keys)`, with a thread working `depth` batches ahead."""
+    if depth == 0:
+        yield from map(read, keys)
+        return
+    pool = ThreadPoolExecutor(1, "datakit-loader")
+    pending: deque[Future[Batch]] = deque()
+    try:
+        for key in keys:
+            pending.append(pool.submit(read, key))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _torch_worker() -> tuple[int, int]:
+    """This DataLoader worker's number and their count, for a Loader that is iterated inside an IterableDataset."""
+    data = sys.modules.get("torch.utils.data")
+    info = data.get_worker_info() if data else None
+    return (info.id, info.num_workers) if info else (0, 1)
+
+
+def _whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise UsageError(f"{name} must be a whole number {span}, not {value!r}.")
+    return int(value)
