@@ -1,0 +1,75 @@
+"""A transformers model from a blueprint, and its summed loss on packed rows."""
+
+import inspect
+from typing import Any
+
+import torch
+import transformers
+from torch.nn import functional
+
+from datakit.errors import DatakitError
+from datakit.shards.schema import IGNORED
+from datakit.trainers.blueprint import Blueprint, first_line
+from datakit.trainers.reporting import log
+from datakit.trainers.settings import TorchSettings
+
+
+def load_model(blueprint: Blueprint, settings: TorchSettings) -> Any:
+    """The whole model in fp32 on the CPU. Its new weights come from the seed, so they are the same on every rank."""
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(settings.seed)
+    auto = transformers.AutoModelForCausalLM
+    options = {"dtype": torch.float32, "attn_implementation": settings.attention, "trust_remote_code": False}
+    try:
+        if blueprint.weights is None:
+            model = auto.from_config(blueprint.config, **options)
+        else:
+            model = auto.from_pretrained(blueprint.weights, config=blueprint.config, **options)
+        if settings.activation_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+    except Exception as error:  # safetensors, the hub client and each model class all have errors of their own.
+        raise DatakitError(
+            f"--model {settings.model}: {first_line(error)}. Check that it is a causal language model that supports "
+            "these settings, and add --from-scratch if it has no weights."
+        ) from None
+    if (rows := model.get_input_embeddings().num_embeddings) < blueprint.vocab_size:
+        log.info(f"Growing the embeddings from {rows:,} to {blueprint.vocab_size:,} rows for the added sentinels")
+        model.resize_token_embeddings(blueprint.vocab_size)
+    log.info(f"{type(model).__name__} with {model.num_parameters():,} parameters")
+    return model
+
+
+class SummedLoss(torch.nn.Module):
+    """The loss summed over a batch's trained tokens, with each example seeing only itself."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.packs = True
+
+    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if self.packs:
+            return self._loss(targets, input_ids=input_ids, position_ids=position_ids)
+        starts = (position_ids.flatten() == 0).nonzero().flatten()[1:].tolist()
+        examples = zip(input_ids.flatten().tensor_split(starts), targets.flatten().tensor_split(starts), strict=True)
+        return torch.stack([self._loss(wanted[None], input_ids=ids[None]) for ids, wanted in examples]).sum()
+
+    def _loss(self, targets: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
+        # transformers keeps examples apart by position_ids only if it has neither a cache nor an attention mask.
+        logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
+        return functional.cross_entropy(logits.float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+    @torch.no_grad()
+    def probe(self, device: torch.device) -> None:
+        """Find out how this model must be run, by trying it: some ignore position_ids without a word."""
+        self.model.eval()
+        self.packs = "position_ids" in inspect.signature(self.model.forward).parameters
+        if self.packs:
+            inputs = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]], device=device), "use_cache": False}
+            first, second = (
+                self.model(input_ids=torch.tensor([[*before, 7, 8, 9]], device=device), **inputs).logits[0, 3:]
+                for before in ([1, 2, 3], [4, 5, 6])
+            )
+            self.packs = torch.allclose(first, second, rtol=1e-5, atol=1e-6, equal_nan=True)
+        if not self.packs:
+            log.warning(f"{type(self.model).__name__} cannot keep packed examples apart, so each runs on its own.")
