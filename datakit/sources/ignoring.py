@@ -5,7 +5,7 @@ import re
 import warnings
 from typing import NamedTuple
 
-_TOKEN = re.compile(r"(?:^|(?<=/))\*\*+(?:/|$)|\*+|\\.|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^\]])*+\]|.", re.DOTALL)
+_TOKEN = re.compile(r"(?:^|(?<=/))\*\*+(?:/|$)|\*+|\\.|\[[!^]?+\]?+(?>(?:\[:\w+:\]|\\.|[^\]])*)\]|.", re.DOTALL)
 _CLASSES = {
     "alnum": "a-zA-Z0-9",
     "alpha": "a-zA-Z",

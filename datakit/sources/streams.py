@@ -30,6 +30,8 @@ _MAGIC = re.compile(
 class Damaged(Exception):
     """The rest of a file cannot be read. The argument is the cause and the way out."""
 
+    line: int | None = None  # Where the record that it cuts begins, if its reader cannot count that itself.
+
 
 @contextlib.contextmanager
 def noticing_damage(*more: type[Exception]) -> Iterator[None]:
@@ -76,9 +78,9 @@ def open_unpacked(input: Input) -> Iterator[Any]:
     with open_stored(input) as file:
         match compression_of(file):
             case "gzip":
-                yield gzip.GzipFile(fileobj=file)
+                yield gzip.GzipFile(fileobj=file, mode="rb")
             case "xz":
-                yield lzma.LZMAFile(file)
+                yield lzma.LZMAFile(file)  # noqa: SIM115
             case "bz2":
                 import bz2
 
@@ -92,7 +94,7 @@ def open_unpacked(input: Input) -> Iterator[Any]:
 def chunks(input: Input) -> Generator[bytes, None, None]:
     """The unpacked bytes. All that precedes any damage comes out before Damaged is raised."""
     with open_unpacked(input) as file, noticing_damage():
-        read = file.read if type(file).__module__.startswith("fsspec") else getattr(file, "read1", file.read)
+        read = getattr(file, "read1", file.read)
         while chunk := read(HEAD):
             yield chunk
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 from datakit import storage
@@ -110,7 +111,9 @@ def manifest_kind(folder: str) -> str | None:
     return None
 
 
-def walk(tree: Tree, out: str, *, gitignore: bool = True) -> tuple[list[str], set[str]]:
+def walk(
+    tree: Tree, out: str, *, gitignore: bool = True, enters: Callable[[str], bool] = bool
+) -> tuple[list[str], set[str]]:
     """The sorted paths of the files, and the folders below the top that are repositories."""
     tree.restart()
     above = tree.root.removeprefix(tree.enclosing_repository())  # Rules match paths from the repository's top.
@@ -142,7 +145,7 @@ def walk(tree: Tree, out: str, *, gitignore: bool = True) -> tuple[list[str], se
         pending += [
             (f"{folder}{name}/", rules)
             for name in sorted(folders, reverse=True)
-            if name not in SKIPPED and not _is_out(tree.root + folder + name, out)
+            if name not in SKIPPED and enters(folder + name) and not _is_out(tree.root + folder + name, out)
         ]
     return sorted(paths), repositories
 

@@ -1,0 +1,81 @@
+"""Which split a file belongs to, by its name or by its dataset's card."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from datakit import storage
+from datakit.errors import DatakitError, suggest
+from datakit.sources.ignoring import translate
+
+TRAIN = "train"
+_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing)?(?![a-z])")
+_SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}[^/]*$")
+
+
+def named_in(path: str) -> str | None:
+    """The split that a path spells, as it spells it. A folder of just that name outranks the file's own name."""
+    *folders, name = path.lower().split("/")
+    for match in (*map(_WORD.fullmatch, folders), *map(_WORD.search, [name, *folders])):
+        if match:
+            return match[1]
+    return None
+
+
+def by_name(paths: Sequence[str]) -> list[str]:
+    """The split of each data file in a folder. One stray "test" among plain names makes no split."""
+    names = [named_in(path) for path in paths]
+    shards = [match[1] if (match := _SHARD.search(path)) else None for path in paths]
+    if TRAIN in shards:  # As `push_to_hub` names them, and there a split can have any name.
+        names = [shard or name for name, shard in zip(names, shards, strict=True)]
+    is_laid_out = all(names) and (len(set(names)) > 1 or all(shards) or all("/" in path for path in paths))
+    return [name or TRAIN for name in names] if TRAIN in names or is_laid_out else [TRAIN] * len(paths)
+
+
+def read_card(readme: str) -> dict[str, Any] | None:
+    """The header of a dataset card, or None if the README is not one."""
+    try:
+        with storage.open_read(readme) as file:
+            text = file.read(4 << 20).decode("utf-8-sig", "replace")
+    except OSError:
+        return None
+    match = re.match(r"---\s*\n(.*?)\n---", text, re.DOTALL)
+    if not match or not re.search(r"^(configs|dataset_info|task_categories|size_categories):", match[1], re.MULTILINE):
+        return None
+    import yaml
+
+    try:
+        return dict(yaml.load(match[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise DatakitError(f"{readme}: its header is not valid YAML ({cause}). Mend it, or name the files.") from None
+
+
+def by_card(readme: str, card: dict[str, Any], paths: Sequence[str], subset: str | None) -> dict[str, str] | None:
+    """The files of one config, each with its split. None if the card has no configs."""
+    listed = card.get("configs")
+    if not isinstance(listed, list) or not listed or not all(isinstance(config, dict) for config in listed):
+        return None
+    configs = {str(config.get("config_name", "default")): config for config in listed}
+    if subset is None:
+        marked = [name for name, config in configs.items() if config.get("default")]
+        subset = next(iter(marked or (configs if len(configs) == 1 else ["default"])))
+        if subset not in configs:
+            raise DatakitError(f"{readme}: has several configs. Choose one with --subset: {', '.join(configs)}.")
+    if subset not in configs:
+        raise DatakitError(f'{readme}: no config "{subset}" for --subset. {suggest(subset, configs)}')
+    folder = storage.join(str(configs[subset].get("data_dir") or ""), "").removeprefix("./").lstrip("/")
+    if not configs[subset].get("data_files"):
+        inside = [path for path in paths if path.startswith(folder)]
+        return dict(zip(inside, by_name([path.removeprefix(folder) for path in inside]), strict=True))
+    found: dict[str, str] = {}
+    for entry in _as_list(configs[subset]["data_files"]):
+        split, globs = (entry.get("split", TRAIN), entry.get("path")) if isinstance(entry, dict) else (TRAIN, entry)
+        for glob in _as_list(globs):
+            matches = re.compile(translate(folder + str(glob).removeprefix("./")) or "(?!)").fullmatch
+            found = dict.fromkeys(filter(matches, paths), str(split)) | found
+    return dict(sorted(found.items()))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
