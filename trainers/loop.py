@@ -5,7 +5,7 @@ import itertools
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,8 @@ class _Run:
     def __init__(self, settings: TrainSettings, backend: Backend, stack: contextlib.ExitStack) -> None:
         self.settings, self.backend, self.stack = settings, backend, stack
         self.deadline = time.monotonic() + (seconds(settings.max_time) if settings.max_time else math.inf)
-        self.signal = 0
+        self.signal = 0  # What this rank has had.
+        self.stopped, self.late = 0, False  # What all ranks agree on: a signal that one has had, and that time is up.
         self.reporter: Reporter | None = None
         log.info(
             f"{backend.name} on {backend.device_name}: world size {backend.world_size}, "
@@ -78,20 +79,20 @@ class _Run:
         self.reporter = self.lead(lambda: Reporter(self.stack, settings, run_id, step, self.steps))
         self.catch_signals()
 
-        batches, stopped, late = iter(self.data.train), 0, False
-        while step < self.steps and not (stopped or late):
+        batches = iter(self.data.train)
+        while step < self.steps and not (self.stopped or self.late):
             step += 1
-            metrics, stopped, late = self.update(step, batches)
-            ending = step == self.steps or late
-            if self.data.validation_splits and not stopped and (ending or self.validation_due(step)):
+            metrics = self.update(step, batches)
+            ending = step == self.steps or self.late
+            if self.data.validation_splits and not self.stopped and (ending or self.validation_due(step)):
                 metrics |= self.validate()
             if self.reporter:
                 self.reporter.record(step, metrics)
-            if ending or stopped or (settings.save_every and step % settings.save_every == 0):
+            if ending or self.stopped or self.late or (settings.save_every and step % settings.save_every == 0):
                 self.save(step)
-        if stopped:
-            log.info(f"Stopped by {signal.Signals(stopped).name} at step {step}. The same command resumes.")
-            return 128 + stopped
+        if self.stopped:
+            log.info(f"Stopped by {signal.Signals(self.stopped).name} at step {step}. The same command resumes.")
+            return 128 + self.stopped
         if step < self.steps:
             log.info(f"Reached --max-time at step {step} of {self.steps}. The same command resumes.")
 
@@ -137,16 +138,13 @@ class _Run:
             log.info(f"Resuming after step {step}" if step < self.steps else f"All {step} steps are already done")
         return step
 
-    def update(self, step: int, batches: Any) -> tuple[dict[str, float], int, bool]:
-        """One step's metrics, and what all ranks agree on: the signal that one has had, and whether time is up."""
+    def update(self, step: int, batches: Iterator[Batch]) -> dict[str, float]:
         started = time.monotonic()
         batch = next(batches)
         trained, tokens = map(round, self.over_data([_trained(batch), np.count_nonzero(batch["segment_ids"])]))
         lr = learning_rate(self.settings, step, self.steps)
         loss, norm = self.backend.train_step(batch, step, lr, max(trained, 1))
-        news = [self.signal == signal.SIGTERM, self.signal == signal.SIGINT, time.monotonic() >= self.deadline]
-        loss, terminated, interrupted, late = self.over_data([loss, *news])
-        loss /= max(trained, 1)
+        loss = self.confer(loss)[0] / max(trained, 1)
         # In fp16 an overflowing gradient is routine: the update is skipped and the loss scale falls.
         if not math.isfinite(loss) or not (math.isfinite(norm) or self.settings.precision == "fp16"):
             what = f"gradient norm is {norm}" if math.isfinite(loss) else f"loss is {loss}"
@@ -154,7 +152,7 @@ class _Run:
                 f"The {what} at step {step}, so the run has stopped and that step is not saved. Resume with a lower "
                 "--lr and --allow-changes, or start again with more warm-up or a wider --precision."
             )
-        metrics = {
+        return {
             "loss": loss,
             "lr": lr,
             "grad_norm": norm,
@@ -163,7 +161,6 @@ class _Run:
             "tokens_per_second": tokens / (time.monotonic() - started),
             "peak_memory_bytes": self.backend.peak_memory(),
         }
-        return metrics, signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0, late > 0
 
     def validation_due(self, step: int) -> bool:
         if self.settings.eval_every:
@@ -174,8 +171,8 @@ class _Run:
     def validate(self) -> dict[str, float]:
         loss = tokens = 0.0
         for batch in self.data.validation():
-            sums = self.over_data([self.backend.eval_step(batch), _trained(batch), self.signal])
-            if sums[2]:  # A long pass must not use up the time that a scheduler leaves for saving.
+            sums = self.confer(self.backend.eval_step(batch), _trained(batch))
+            if self.stopped:  # A long pass must not use up the time that a scheduler leaves for saving.
                 return {}
             loss, tokens = loss + sums[0], tokens + sums[1]
         loss /= max(tokens, 1)
@@ -196,14 +193,21 @@ class _Run:
         copies = self.backend.world_size // self.backend.data_size
         return [total / copies for total in self.backend.sum([float(value) for value in values])]
 
+    def confer(self, *values: float) -> list[float]:
+        """`over_data`, and in the same exchange the ranks agree on whether to stop."""
+        news = self.signal == signal.SIGTERM, self.signal == signal.SIGINT, time.monotonic() >= self.deadline
+        *sums, terminated, interrupted, late = self.over_data([*values, *news])
+        self.stopped, self.late = signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0, late > 0
+        return sums
+
     def lead(self, action: Callable[[], Any]) -> Any:
         """Do it on rank 0 while the others wait. If it fails there, they all stop."""
         result = None
         try:
             result = action() if self.backend.rank == 0 else None
-        except (DatakitError, OSError) as error:
+        except (DatakitError, OSError):
             self.backend.sum([1])
-            raise error
+            raise
         if self.backend.sum([0])[0]:
             time.sleep(5)  # A launcher kills all ranks once one exits, and rank 0 has yet to print the reason.
             raise SystemExit(1)

@@ -39,13 +39,15 @@ class TorchBackend(Backend):
             self.rank = self.data_rank = dist.get_rank()
             self.world_size = self.data_size = dist.get_world_size()
         self.static_shapes = settings.compile
+        # Small fp16 gradients need the loss scale, which head_loss would get too late; the compiler fuses by itself.
+        self.may_fuse_head = settings.precision != "fp16" and not settings.compile
         self.scaler = torch.amp.GradScaler(device.type, enabled=settings.precision == "fp16")
 
     def build(self, blueprint: Blueprint) -> None:
         self.model = load_model(blueprint, self.settings).to(self.device)
         self.module = SummedLoss(self.model)
         with self.autocast():
-            self.module.probe(self.device)
+            self.module.probe(self.device, self.may_fuse_head)
         if self.settings.compile:
             self.module.compile()
         groups = self.parameter_groups(self.model.parameters())

@@ -10,6 +10,7 @@ from torch.nn import functional
 from datakit.errors import DatakitError
 from datakit.shards.schema import IGNORED
 from datakit.trainers.blueprint import Blueprint, first_line
+from datakit.trainers.head_loss import head_loss
 from datakit.trainers.reporting import log
 from datakit.trainers.settings import TorchSettings
 
@@ -26,7 +27,8 @@ def load_model(blueprint: Blueprint, settings: TorchSettings) -> Any:
         else:
             model = auto.from_pretrained(blueprint.weights, config=blueprint.config, **options)
         if settings.activation_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers renamed this during version 5.
+            getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     except Exception as error:  # safetensors, the hub client and each model class all have errors of their own.
         raise DatakitError(
             f"--model {settings.model}: {first_line(error)}. Check that it is a causal language model that supports "
@@ -45,7 +47,8 @@ class SummedLoss(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.packs = True
+        self.packs = True  # Whether the model keeps the examples of a row apart.
+        self.fuses_head = False
 
     def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         if self.packs:
@@ -56,20 +59,30 @@ class SummedLoss(torch.nn.Module):
 
     def _loss(self, targets: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
         # transformers keeps examples apart by position_ids only if it has neither a cache nor an attention mask.
+        if self.fuses_head:
+            hidden = self.model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)
+            return head_loss(hidden, self.model.get_output_embeddings().weight, targets.flatten())
         logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
         return functional.cross_entropy(logits.float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
 
     @torch.no_grad()
-    def probe(self, device: torch.device) -> None:
-        """Find out how this model must be run, by trying it: some ignore position_ids without a word."""
-        self.model.eval()
-        self.packs = "position_ids" in inspect.signature(self.model.forward).parameters
+    def probe(self, device: torch.device, may_fuse: bool) -> None:
+        """Find out how this model must be run, by trying it.
+
+        Some models ignore position_ids without a word, and some scale or cap their logits after the output layer.
+        """
+        model = self.model.eval()
+        ids = torch.tensor([[1, 2, 3, 7, 8, 9], [4, 5, 6, 7, 8, 9]], device=device)
+        self.packs = "position_ids" in inspect.signature(model.forward).parameters
         if self.packs:
             inputs = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]], device=device), "use_cache": False}
-            first, second = (
-                self.model(input_ids=torch.tensor([[*before, 7, 8, 9]], device=device), **inputs).logits[0, 3:]
-                for before in ([1, 2, 3], [4, 5, 6])
-            )
+            first, second = (model(input_ids=row[None], **inputs).logits[0, 3:] for row in ids)
             self.packs = torch.allclose(first, second, rtol=1e-5, atol=1e-6, equal_nan=True)
         if not self.packs:
-            log.warning(f"{type(self.model).__name__} cannot keep packed examples apart, so each runs on its own.")
+            log.warning(f"{type(model).__name__} cannot keep packed examples apart, so each runs on its own.")
+
+        head = model.get_output_embeddings()
+        if may_fuse and type(head) is torch.nn.Linear and head.bias is None and model.base_model is not model:
+            hidden = model.base_model(input_ids=ids, use_cache=False)[0]
+            logits = model(input_ids=ids, use_cache=False).logits
+            self.fuses_head = hidden.shape[-1] == head.in_features and torch.equal(head(hidden).float(), logits.float())

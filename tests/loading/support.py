@@ -36,3 +36,14 @@ def write_output(folder, splits, seq_len, *, kind="packed", labels=False, shard_
     manifest = {"kind": kind, "seq_len": seq_len, "labels": labels, "tokenizer": about, "formats": [], "shards": shards}
     write_manifest(str(folder), manifest | {"counts": {}, "settings": {}, "inputs": []})
     return str(folder)
+
+
+def numbered(folder, count, first=1, split="train", **options):
+    """Rows of one example that start with their own number, counted from `first`."""
+    rows = [[([number, 7, 8], [number, 7, 8])] for number in range(first, first + count)]
+    return write_output(folder, {split: rows}, options.pop("seq_len", 4), **options)
+
+
+def numbers(batches):
+    """The numbers of the rows in these batches, without rows of padding."""
+    return [int(number) for batch in batches for number in batch["input_ids"][batch["segment_ids"][:, 0] > 0, 0]]

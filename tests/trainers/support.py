@@ -188,7 +188,13 @@ class Launch(contextlib.AbstractContextManager):
 
     def __init__(self, trainer, ranks=1, *, launcher=None, python=sys.executable, env=None, **settings):
         self.out, self._log = settings["out"], tempfile.TemporaryFile()  # noqa: SIM115
-        command = [*(launcher or [python]), "-m", f"datakit.trainers.{trainer}", *flags(**(SETTINGS | settings))]
+        start = launcher or [python]
+        command = [
+            *start,
+            *(["-m"] if start[-1] != "--module" else []),
+            f"datakit.trainers.{trainer}",
+            *flags(**(SETTINGS | settings)),
+        ]
         path = os.pathsep.join([os.path.dirname(python), os.environ["PATH"]])
         base = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PATH": path} | (env or {})
         group = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port())}
@@ -245,3 +251,29 @@ def train(trainer, ranks=1, **settings):
     with Launch(trainer, ranks, **settings) as launch:
         assert f"world size {ranks}," in launch.finish()
     return metrics(settings["out"])
+
+
+def train_here(**settings):
+    """`ddp` as one rank inside this process, which saves seconds of imports. Returns the metrics."""
+    from datakit.trainers import ddp
+    from datakit.trainers.command import parse
+
+    assert ddp.run(parse("ddp", ddp.TorchSettings, flags(**(SETTINGS | settings)))) == 0
+    return metrics(settings["out"])
+
+
+def assert_same(lines, expected, tolerance=1e-3):
+    """The same steps, with the same losses and gradient norms. Adam hides a wrongly scaled gradient from the loss."""
+    assert column(lines, "step") == column(expected, "step")
+    for line, wanted in zip(lines, expected, strict=True):
+        assert abs(line["loss"] - wanted["loss"]) <= tolerance, (line, wanted)
+        assert math.isclose(line["grad_norm"], wanted["grad_norm"], rel_tol=10 * tolerance), (line, wanted)
+        assert math.isclose(line["lr"], wanted["lr"]), (line, wanted)
+
+
+# For a run that a test interrupts: it cannot end first however late the test is, and any stretch of it is comparable.
+ENDLESS = {"steps": 100_000, "schedule": "constant", "lr": 1e-3, "final_lr": 1e-3, "save_every": 4}
+
+
+def saved_steps(out):
+    return sorted(int(path.name.removeprefix("step-")) for path in Path(out).glob("checkpoints/step-*"))

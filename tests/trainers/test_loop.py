@@ -1,0 +1,313 @@
+"""The shared loop, through `ddp` as one rank in this process."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from datakit import DatakitError, Loader, storage
+from datakit.trainers import ddp
+from datakit.trainers.command import parse
+from datakit.trainers.ddp_backend import DdpBackend
+from datakit.trainers.folder import RunFolder
+from datakit.trainers.loop import train
+from tests.trainers.support import (
+    SETTINGS,
+    VOCAB,
+    assert_same,
+    column,
+    flags,
+    make_data,
+    make_model,
+    metrics,
+    reference,
+    saved_steps,
+    train_here,
+    validation_loss,
+    write_tokenizer,
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    return reference(tiny["model"], tiny["data"])
+
+
+def train_with(backend, **settings):
+    settings = parse("ddp", ddp.TorchSettings, flags(**SETTINGS | settings))
+    return train(settings, backend(settings))
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"micro_batch_size": 1},
+        {"micro_batch_size": 3, "eval_batch_size": 12},
+        {"micro_batch_size": 64, "attention": "eager"},
+        {"activation_checkpointing": True},
+    ],
+)
+def test_how_a_step_is_computed_does_not_change_its_loss(tiny, expected, tmp_path, changes):
+    lines = train_here(**tiny, out=tmp_path, **changes)
+    assert_same(lines, expected, 1e-4)
+    assert lines[-1]["eval_loss"] == pytest.approx(validation_loss(tmp_path / "final", tiny["data"]), abs=1e-4)
+
+
+def test_compiled_with_static_shapes(tiny, expected, tmp_path, monkeypatch):
+    shapes, compile = set(), torch.compile
+
+    def trace_only(graph, inputs):  # The real tracer, without the minute that generating C++ takes.
+        shapes.update(tuple(x.shape) for x in inputs if torch.is_tensor(x) and x.dtype == torch.int64)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=trace_only))
+    assert_same(train_here(**tiny, out=tmp_path, compile=True, micro_batch_size=3, eval_split="none"), expected)
+    assert shapes == {(3, 32)}
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_half_precision_follows_fp32(tiny, expected, tmp_path, precision, dtype):
+    seen = set()
+
+    class Watched(DdpBackend):
+        def build(self, blueprint):
+            super().build(blueprint)
+            self.model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.add(call[2].dtype))
+
+    train_with(Watched, **tiny, out=tmp_path, precision=precision)
+    assert seen == {dtype}
+    assert_same(metrics(tmp_path), expected, 0.03)
+
+
+def test_an_fp16_overflow_skips_the_update_and_goes_on(tiny, tmp_path):
+    class Overflowing(DdpBackend):
+        def build(self, blueprint):
+            super().build(blueprint)
+            self.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+
+    train_with(Overflowing, **tiny, out=tmp_path, precision="fp16", steps=20)
+    lines = metrics(tmp_path)
+    assert lines[0]["grad_norm"] is None
+    assert lines[-1]["loss"] < lines[0]["loss"] - 1
+
+
+# Bloom takes no position_ids, and Granite scales its logits after the output layer.
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("gpt2", {}),
+        ("gpt_neox", {}),
+        ("llama", {"tie_word_embeddings": True}),
+        ("bloom", {}),
+        ("opt", {"ffn_dim": 64, "dropout": 0.0, "word_embed_proj_dim": 32, "init_std": 0.2}),
+        ("granite", {"intermediate_size": 64, "logits_scaling": 0.5}),
+    ],
+)
+def test_an_architecture_learns_and_then_generates(tmp_path, architecture, changes):
+    data, model = make_data(tmp_path / "data", labels=False), make_model(tmp_path / "model", architecture, **changes)
+    settings = {"steps": 40, "schedule": "constant", "final_lr": 1e-2, "weight_decay": 0, "micro_batch_size": 8}
+    lines = train_here(data=data, model=model, out=tmp_path, eval_split="none", **settings)
+    assert_same(lines[:4], reference(model, data, **settings | {"steps": 4}))
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "final")
+    prompt = tokenizer("w2 w3 w4", return_tensors="pt")["input_ids"]
+    ids = AutoModelForCausalLM.from_pretrained(tmp_path / "final").generate(prompt, max_new_tokens=2, do_sample=False)
+    assert tokenizer.decode(ids[0]) == "w2 w3 w4 w5 w6"
+
+
+def test_embeddings_grow_for_added_sentinels(tiny, tmp_path):
+    data = make_data(tmp_path / "data", added=["<mask_1>", "<sep>"])
+    train_here(data=data, model=tiny["model"], out=tmp_path, lr=0, final_lr=0, steps=1)
+    before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tiny["model"], tmp_path / "final"))
+    assert after.config.vocab_size == after.lm_head.out_features == VOCAB + 2
+    assert torch.equal(after.get_input_embeddings().weight[:VOCAB], before.get_input_embeddings().weight)
+    assert AutoTokenizer.from_pretrained(tmp_path / "final").convert_tokens_to_ids("<sep>") == VOCAB + 1
+
+
+def test_a_model_that_does_not_fit_the_data_is_refused_before_anything_is_written(tiny, tmp_path):
+    other = make_model(tmp_path / "other")
+    write_tokenizer(other, prefix="x")
+    taken = make_model(tmp_path / "taken", vocab_size=VOCAB + 1)
+    write_tokenizer(taken, added=["<think>"])
+    bare = make_model(tmp_path / "bare", vocab_size=50)
+    for path in Path(bare).glob("tokenizer*"):
+        path.unlink()
+    for changes, message in [
+        ({"model": other}, "id 1 is 'w1' in the data and 'x1' in the model"),
+        ({"model": taken, "data": make_data(tmp_path / "data", added=["<sep>"])}, "id 96 is '<sep>' in the data"),
+        ({"model": bare}, "it has 96 ids, and the model has 50"),
+        ({"model": make_model(tmp_path / "short", "gpt2", n_positions=16)}, "--seq-len 16"),
+        ({"model": tmp_path / "absent"}, "cannot read its config"),
+        ({"model": "tiny"}, "--from-scratch"),
+        ({"model_config": "hiden_size=8"}, 'Did you mean "hidden_size"'),
+        ({"eval_split": "test"}, 'no split "test"'),
+    ]:
+        with pytest.raises(DatakitError, match=message):
+            train_here(**tiny | changes, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_from_scratch_takes_only_the_config(tiny, tmp_path):
+    settings = {"data": tiny["data"], "model": "tiny", "from_scratch": True, "steps": 2}
+    settings["model_config"] = ["hidden_size=16", "vocab_size=10"]
+    first, again, other = (
+        column(train_here(**settings, out=tmp_path / name, seed=seed))
+        for name, seed in zip("abc", (1, 1, 2), strict=True)
+    )
+    assert first == again != other
+    assert first[0] == pytest.approx(math.log(VOCAB), abs=0.1)
+    config = AutoModelForCausalLM.from_pretrained(tmp_path / "a/final").config
+    assert (config.vocab_size, config.head_dim, config.eos_token_id) == (VOCAB, 8, 0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_resuming_with_dropout_is_exact_after_a_crash_while_saving(tiny, tmp_path, precision):
+    class Crashing(DdpBackend):
+        def save(self, folder):
+            super().save(folder)
+            if len(metrics(tmp_path / "broken")) == 6:
+                os.truncate(f"{folder}/training.pt", 100)
+                raise RuntimeError("killed")
+
+    model = make_model(tmp_path / "model", "gpt2", resid_pdrop=0.3)
+    settings = {"data": tiny["data"], "model": model, "save_every": 3, "precision": precision}
+    unbroken = train_here(**settings, out=tmp_path / "unbroken")
+    with pytest.raises(RuntimeError, match="killed"):
+        train_with(Crashing, **settings, out=tmp_path / "broken")
+    assert saved_steps(tmp_path / "broken") == [3]
+    with open(tmp_path / "broken/metrics.jsonl", "a") as file:
+        file.write('{"step": 7, "lo')
+    assert column(train_here(**settings, out=tmp_path / "broken")) == column(unbroken)
+    assert sorted(os.listdir(tmp_path / "broken/checkpoints")) == ["step-00000006", "step-00000008"]
+    assert len({(tmp_path / name / "final/model.safetensors").read_bytes() for name in ("broken", "unbroken")}) == 1
+
+
+def test_a_rerun_changes_nothing_and_other_settings_are_refused_by_name(tiny, tmp_path):
+    out = tmp_path / "out"
+    lines = train_here(**tiny, out=out, keep_last=0, save_every=2)
+    assert train_here(**tiny, out=out) == lines
+    assert saved_steps(out) == [2, 4, 6, 8]
+    before = files(out)
+    for changes, message in [
+        ({"lr": 0.5}, "--lr 0.01, not 0.5.*--allow-changes"),
+        ({"seed": 4, "allow_changes": True}, "--seed 3, not 4"),
+        ({"data": make_data(tmp_path / "other", seed=1)}, "fingerprint"),
+        ({"steps": 5}, "at step 8, past the 5"),
+    ]:
+        with pytest.raises(DatakitError, match=message):
+            train_here(**tiny | changes, out=out)
+    assert files(out) == before
+
+    moved = tiny | {"data": shutil.copytree(tiny["data"], tmp_path / "moved")}
+    assert (
+        column(train_here(**moved, out=out, steps=9, lr=0.5, schedule="constant", allow_changes=True), "lr")[8] == 0.5
+    )
+    os.truncate(out / "checkpoints/step-00000009/training.pt", 100)
+    with pytest.raises(DatakitError, match=r"step-00000009: cannot be loaded.*Remove it"):
+        train_here(**moved, out=out, steps=10, allow_changes=True)
+
+
+def test_a_folder_in_use_or_of_another_program_is_left_alone(tiny, tmp_path):
+    with contextlib.ExitStack() as stack, pytest.raises(DatakitError, match="another run is writing"):
+        RunFolder(str(tmp_path / "busy")).claim(stack)
+        train_here(**tiny, out=tmp_path / "busy")
+    (tmp_path / "theirs/final").mkdir(parents=True)
+    with pytest.raises(DatakitError, match="holds final"):
+        train_here(**tiny, out=tmp_path / "theirs")
+    assert os.listdir(tmp_path / "theirs") == ["final"]
+
+
+def test_the_time_limit_saves_a_model_and_the_run_goes_on_later(tiny, expected, tmp_path):
+    (line,) = train_here(**tiny, out=tmp_path, max_time="0s")
+    assert line["eval_loss"] == pytest.approx(validation_loss(tmp_path / "final", tiny["data"]), abs=1e-4)
+    lines = train_here(**tiny, out=tmp_path, max_time="1h")
+    assert_same(lines, expected)
+    assert lines[-1]["eval_loss"] == pytest.approx(validation_loss(tmp_path / "final", tiny["data"]), abs=1e-4)
+
+
+def test_ctrl_c_during_validation_saves_at_once(tiny, tmp_path):
+    passes = []
+
+    class Interrupted(DdpBackend):
+        def eval_step(self, batch):
+            passes.append(signal.raise_signal(signal.SIGINT))
+            return super().eval_step(batch)
+
+    assert train_with(Interrupted, **tiny, out=tmp_path, eval_every=2) == 130
+    assert len(passes) == 1
+    assert saved_steps(tmp_path) == [len(metrics(tmp_path))] == [2]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved(tiny, tmp_path):
+    class Diverging(DdpBackend):
+        def train_step(self, batch, step, lr, tokens):
+            return super().train_step(batch, step, math.inf if step == 3 else lr, tokens)
+
+    with pytest.raises(DatakitError, match="loss is nan at step 4"):
+        train_with(Diverging, **tiny, out=tmp_path, save_every=2)
+    assert (saved_steps(tmp_path), len(metrics(tmp_path))) == ([2], 3)
+    assert "loss is nan at step 4" in (tmp_path / "train.log").read_text()
+
+
+def test_epochs_validation_and_reports(tiny, tmp_path):
+    lines = train_here(**tiny, out=tmp_path, steps=None, epochs=2.1)
+    assert len(lines) == 12  # 2.1 times 44 rows, in batches of 8.
+    assert [line["step"] for line in lines if "eval_loss" in line] == [6, 11, 12]
+    assert lines[-1]["perplexity"] == pytest.approx(math.exp(lines[-1]["eval_loss"]))
+    batch = Loader(tiny["data"], global_batch_size=8, seed=3).batch(0)
+    assert lines[0]["tokens"] == (batch["segment_ids"] > 0).sum()
+    assert min(column(lines, "tokens_per_second")) > 0
+    assert lines[0]["peak_memory_bytes"] > 1e8
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    for name in "loss", "lr", "grad_norm", "tokens_per_second", "peak_memory_bytes":
+        assert [event.value for event in events.Scalars(name)] == pytest.approx(column(lines, name))
+    assert "world size 1," in (tmp_path / "train.log").read_text()
+
+
+def test_a_remote_mix_trains_and_validates_on_every_source(tiny, tmp_path):
+    url = f"memory://{tmp_path.name}"
+    other = make_data(tmp_path / "other", seed=1)
+    storage.filesystem(url).put(other, url, recursive=True)
+    data = [f"{url}=3", tiny["data"]]
+    lines = train_here(data=data, model=tiny["model"], out=tmp_path, cache_dir=tmp_path / "cache")
+    storage.remove(url)
+    mix = {other: 3, tiny["data"]: 1}
+    assert_same(lines, reference(tiny["model"], mix))
+    assert lines[-1]["eval_loss"] == pytest.approx(validation_loss(tmp_path / "final", mix), abs=1e-4)
+    assert json.loads((tmp_path / "final/tokenizer.json").read_text())["model"]["vocab"]["w5"] == 5
+
+
+def test_a_dry_run_writes_nothing(tiny, tmp_path):
+    steps = []
+
+    class Dry(DdpBackend):
+        dry_run_steps = 2
+
+        def train_step(self, batch, step, lr, tokens):
+            steps.append(step)
+            return math.nan, math.nan
+
+    assert train_with(Dry, **tiny, out=tmp_path / "out") == 0
+    assert steps == [1, 2]
+    assert not (tmp_path / "out").exists()

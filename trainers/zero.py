@@ -1,0 +1,18 @@
+"""Training with DeepSpeed ZeRO: `deepspeed --module datakit.trainers.zero`, or torchrun, or plain python."""
+
+from datakit.errors import require
+from datakit.trainers.command import main
+from datakit.trainers.zero_config import ZeroSettings
+
+
+def run(settings: ZeroSettings) -> int:
+    for module in ("torch", "transformers", "deepspeed"):
+        require(module, "zero")
+    from datakit.trainers.loop import train
+    from datakit.trainers.zero_backend import ZeroBackend
+
+    return train(settings, ZeroBackend(settings))
+
+
+if __name__ == "__main__":
+    main("zero", ZeroSettings, run)
