@@ -1,5 +1,6 @@
 """What zip and tar archives share: which members are documents, and their names."""
 
+import logging
 import re
 
 from datakit.errors import DatakitError
@@ -45,6 +46,8 @@ class Members:
                 f"{self.input.name}: holds data files such as {self._table}, and archives are read as source files. "
                 "Unpack it, and name the folder."
             )
+        if not self._seen:
+            logging.getLogger("datakit").warning("%s: no matching file in this archive.", self.input.name)
 
     def wanted_bytes(self, size: int) -> int:
         return files.SNIFF if size > self.settings.max_document_bytes else size + 1

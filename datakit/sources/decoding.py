@@ -42,7 +42,7 @@ def marked_encoding(head: bytes) -> tuple[str | None, int]:
             ("utf-16-be", head[:256:2], head[1:256:2]),
         ):
             plain = bytes(byte for byte, above in zip(low, high, strict=False) if not above)
-            if len(plain) >= max(4, 0.6 * len(high)) and plain.isascii() and not _CONTROLS.search(plain):
+            if sum(byte < 0x80 for byte in plain) >= max(4, 0.6 * len(high)) and not _CONTROLS.search(plain):
                 return encoding, 0
     return None, 0
 

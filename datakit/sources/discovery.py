@@ -51,6 +51,8 @@ def discover(sources: Sequence[str], settings: SourceSettings, out: str) -> list
     placed = [_place(os.fspath(source)) for source in sources or ["."]]
     if settings.revision and all(source.kind != "hub" for source in placed):
         raise UsageError("--revision is for hub datasets, and no source is one. Check out that revision instead.")
+    if settings.subset and all(source.kind in ("file", "glob") for source in placed):
+        raise UsageError("--subset is for hub datasets and their clones, and no source is one. Leave it out.")
     found = []
     for source, label in zip(placed, _labels(placed), strict=True):
         with _reaching(source.given):
@@ -158,6 +160,8 @@ def _file(location: str, name: str, settings: SourceSettings) -> list[Input]:
     )
     if input.format == FILE:
         input = dataclasses.replace(input, format=_sniffed(input, settings))
+    if input.format == "zip" and reader_of(input).is_empty(input, settings):
+        return []
     return [input] if input.format not in (FILE, TEXT) or Selection(settings.lang).wants(path) else []
 
 

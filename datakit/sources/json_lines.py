@@ -27,8 +27,9 @@ def check(input: Input, settings: SourceSettings) -> None:
 def scan(survey: Survey, settings: SourceSettings) -> Iterator[Extent | pa.RecordBatch]:
     input = survey.input
     chosen = _choose(input, settings)
+    is_plain = streams.has_plain_lines(input)
     is_lines, values = _values(input, settings)
-    if is_lines and streams.has_plain_lines(input):
+    if is_lines and is_plain:
         yield from streams.line_extents(survey)
     elif survey.start == 0:
         yield from tables.from_rows(input, _rows(input, values, chosen, settings), settings)
@@ -56,6 +57,7 @@ def _values(input: Input, settings: SourceSettings) -> tuple[bool, Iterator[Valu
 
 def _is_lines(head: bytes, is_wrapped: bool, settings: SourceSettings) -> bool:
     first, second, *_ = [line.rstrip() for line in head.strip().split(b"\n") if line.strip()] + [b"", b""]
+    is_whole = second.startswith(b"{") and second.endswith(b"}")
     if first.startswith(b"{"):
         try:
             record = _parse(first, "latin-1")
@@ -66,10 +68,10 @@ def _is_lines(head: bytes, is_wrapped: bool, settings: SourceSettings) -> bool:
         except RecursionError:
             return True
         # The first record is broken, or longer than the head, or goes on over indented lines.
-        return not second.lstrip().startswith((b'"', b"}", b",")) and not first.endswith(b"[")
+        return is_whole or not (second.lstrip().startswith((b'"', b"}", b",")) or first.endswith(b"["))
     if first.startswith(b"["):
-        # A broken first line may start like an array, but a whole record then follows with no comma on either side.
-        return first != b"[" and not first.endswith(b",") and second.startswith(b"{") and second.endswith(b"}")
+        # A broken first line may start like an array. No array of records starts with a list.
+        return first.startswith(b"[[") or (is_whole and first != b"[" and not first.endswith(b","))
     return True
 
 

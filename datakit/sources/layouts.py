@@ -47,7 +47,7 @@ def data_among(paths: Sequence[str], settings: SourceSettings) -> list[str]:
 def data_files(tree: Tree, paths: list[str], settings: SourceSettings) -> dict[str, str] | None:
     """The data files of a folder with their splits, or None if it is a folder of source files."""
     data = data_among(paths, settings)
-    if not data and settings.text_by == "file":
+    if not data and settings.text_by == "file" and not settings.subset:
         return None
     if saved := _saved_datasets(tree, paths, data):
         return saved
@@ -57,7 +57,7 @@ def data_files(tree: Tree, paths: list[str], settings: SourceSettings) -> dict[s
         listed = splits.by_card(readme, card, [path for path in paths if not is_housekeeping(path)], settings.subset)
         if listed is not None:
             return listed
-    if not data:
+    if not data and not settings.subset:
         return None
     if not (
         card is not None or settings.subset or settings.column or settings.chat or _is_data(tree, paths, data, settings)
@@ -65,15 +65,16 @@ def data_files(tree: Tree, paths: list[str], settings: SourceSettings) -> dict[s
         if tables := [path for path in data if format_of(path) in TABLES and not path.lower().endswith(".json")]:
             _warn(tree, tables, "read as a folder of source files, so these are not read as tables")
         return None
-    if others := _others(paths, data):
+    if data and (others := _others(paths, data)):
         scripts = [path for path in others if languages.of_path(path) in _SCRIPTS]
         if len(others) > len(scripts) or len(scripts) > 1:
             _warn(tree, others, "read as a folder of data files, so these are not read")
     folder = f"{settings.subset}/" if settings.subset else ""
     inside = [path for path in data if f"/{folder}" in f"/{path}"]
     if not inside:
-        known = {name for path in data for name in path.split("/")[:-1]} or {"(none)"}
-        raise DatakitError(f'{tree.root}: no config "{settings.subset}" for --subset. {suggest(folder[:-1], known)}')
+        known = {name for path in data for name in path.split("/")[:-1]}
+        way_out = suggest(folder[:-1], known) if known else "Leave it out."
+        raise DatakitError(f'{tree.root}: no config "{settings.subset}" for --subset. {way_out}')
     inside = _without_side_files(tree, inside, settings)
     return dict(zip(inside, splits.by_name([path.removeprefix(folder) for path in inside]), strict=True))
 
@@ -84,12 +85,14 @@ def _others(paths: list[str], data: list[str]) -> list[str]:
 
 
 def _is_data(tree: Tree, paths: list[str], data: list[str], settings: SourceSettings) -> bool:
+    if not _PROJECT_FILES.isdisjoint(path.rpartition("/")[2] for path in paths):
+        return False
     scripts = 0
     for path in paths:
         language = languages.of_path(path)
         if language in languages.CODE and not is_housekeeping(path):
             scripts += 1
-            if language not in _SCRIPTS or scripts > _MOST_SCRIPTS or path.rpartition("/")[2] in _PROJECT_FILES:
+            if language not in _SCRIPTS or scripts > _MOST_SCRIPTS:
                 return False
     others = _others(paths, data)
     if not others:

@@ -20,7 +20,8 @@ from datakit.sources.decoding import LFS_POINTER, marked_encoding
 from datakit.sources.inputs import Extent, Input, Survey
 
 CHUNK = 1 << 20
-HEAD = 1 << 16
+HEAD = 1 << 16  # What is looked at to tell a file's layout.
+READ = 1 << 16  # The most that is asked of a decompressor at once, and so lost with it on damage.
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\x00)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
@@ -95,7 +96,7 @@ def chunks(input: Input) -> Generator[bytes, None, None]:
     """The unpacked bytes. All that precedes any damage comes out before Damaged is raised."""
     with open_unpacked(input) as file, noticing_damage():
         read = getattr(file, "read1", file.read)
-        while chunk := read(HEAD):
+        while chunk := read(READ):
             yield chunk
 
 

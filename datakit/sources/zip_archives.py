@@ -46,6 +46,13 @@ def check(input: Input, settings: SourceSettings) -> None:
     streams.open_stored(input).close()
 
 
+def is_empty(input: Input, settings: SourceSettings) -> bool:
+    try:
+        return not _listing(input, settings, os.getpid())[2]
+    except streams.Damaged:
+        return False
+
+
 def scan(survey: Survey, settings: SourceSettings) -> Iterator[Extent]:
     listed = _listing(survey.input, settings, os.getpid())[2]
     start = size = 0

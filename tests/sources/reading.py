@@ -1,0 +1,56 @@
+"""What the tests of sources share: writing files, and reading them the way a job does."""
+
+import json
+import pickle
+import tempfile
+
+from datakit.documents import SCHEMA
+from datakit.sources.discovery import discover
+from datakit.sources.parts import parts, read, run_scan, scans
+from datakit.sources.settings import SourceSettings
+
+
+def write(folder, files):
+    for name, data in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return folder
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def cut(sources, settings, scratch, target=1 << 20, out=""):
+    inputs = discover([str(source) for source in sources], settings, str(out))
+    needed = scans(inputs, settings)
+    sent = pickle.loads(pickle.dumps(needed))
+    results = [json.loads(json.dumps(run_scan(scan, settings, f"{scratch}/{i}"))) for i, scan in enumerate(sent)]
+    return pickle.loads(pickle.dumps(parts(inputs, needed, results, settings, target)))
+
+
+def documents(*sources, target=1 << 20, out="", **options):
+    """Every row with its split, after checking what holds for any source."""
+    settings, rows = SourceSettings(**options), []
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in cut(sources, settings, scratch, target, out):
+            for batch in read(part, settings):
+                batch.validate(full=True)
+                assert batch.schema == SCHEMA and len(batch) and batch["content"].null_count == 0
+                rows += [row | {"split": part.split} for row in batch.to_pylist()]
+    assert len({row["source"] for row in rows}) == len(rows)
+    return rows
+
+
+def column(name, *sources, **options):
+    return [row[name] for row in documents(*sources, **options)]
+
+
+def outcomes(*sources, **options):
+    """Each document's text, or its reason in angle brackets."""
+    return [f"<{row['reason']}>" if row["reason"] else row["content"] for row in documents(*sources, **options)]
+
+
+def saved(folder, name, data):
+    return write(folder, {name: data}) / name
