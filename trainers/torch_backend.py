@@ -116,7 +116,9 @@ class TorchBackend(Backend):
                 used = int(np.count_nonzero(batch["segment_ids"][start : start + size], axis=1).max())
                 width = min(seq_len, (used // 8 + 1) * 8)  # Matrix units like multiples of 8.
                 part = {name: array[start : start + size, :width] for name, array in arrays.items()}
-            parts.append({name: torch.from_numpy(array).contiguous().to(self.device) for name, array in part.items()})
+            parts.append(
+                {name: torch.from_numpy(array).contiguous().long().to(self.device) for name, array in part.items()}
+            )
         return parts
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:

@@ -6,8 +6,8 @@ import numbers
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -23,15 +23,19 @@ from datakit.shards.manifest import Shard, open_output
 
 Path = str | os.PathLike[str]
 
+_TOKENS_A_READ = (
+    1 << 18
+)  # Smaller batches are read several at once: handing one to a thread costs more than reading it.
+
 
 class Loader:
     """This rank's share of an endless, shuffled stream of rows, from an output folder or a `{folder: weight}` mix.
 
-    A batch is a dict of int64 arrays `[rows, seq_len]`: `input_ids`, `labels` (not shifted; -100 where nothing is
-    trained), `position_ids` and `segment_ids` (from 1; 0 is padding).
+    A batch is a dict of arrays `[rows, seq_len]`: `input_ids` and `labels` (int64; not shifted; -100 where nothing is
+    trained), `position_ids` and `segment_ids` (int32; from 1, and 0 is padding).
 
-    Iterating starts at `step` and advances it, with `prefetch` batches read ahead. Folders that are URLs are read
-    through `cache_dir`, which holds at most `cache_gb` gigabytes. `rows` is the number of rows in all sources.
+    Iterating starts at `step` and advances it, with `prefetch` threads reading ahead. Folders that are URLs are
+    read through `cache_dir`, which holds at most `cache_gb` gigabytes. `rows` is the number of rows in all sources.
     """
 
     def __init__(
@@ -77,12 +81,12 @@ class Loader:
 
     def batch(self, step: int) -> Batch:
         """This rank's contiguous slice of global batch `step` (from 0). It depends on nothing but the arguments."""
-        return self._sources.read(self._rows_at(step, self.rank * self._local_rows, self._local_rows))
+        return self._sources.read(self._own_rows(step))
 
     def __iter__(self) -> Iterator[Batch]:
         worker, workers = _torch_worker()
         while True:
-            for batch in _ahead(self.batch, itertools.count(self.step + worker, workers), self._prefetch):
+            for batch in self._read_ahead(map(self._own_rows, itertools.count(self.step + worker, workers))):
                 self.step = expected = self.step + workers
                 yield batch
                 if self.step != expected:  # A state was loaded meanwhile, so what was read ahead is of no use.
@@ -94,12 +98,9 @@ class Loader:
         Every rank gets the same number of full-sized batches: the last is filled with rows of padding.
         """
         stop = self.rows if rows is None else min(_whole("rows", rows, 0), self.rows)
-
-        def read(start: int) -> Batch:
-            wanted = start + self.rank * self._local_rows + np.arange(self._local_rows)
-            return self._sources.read(np.where(wanted < stop, wanted, PADDING))
-
-        return _ahead(read, range(0, stop, self.global_batch_size), self._prefetch)
+        own = self.rank * self._local_rows + np.arange(self._local_rows)
+        starts = range(0, stop, self.global_batch_size)
+        return self._read_ahead(np.where(start + own < stop, start + own, PADDING) for start in starts)
 
     def state_dict(self) -> dict[str, Any]:
         """Where iteration stands, as JSON values. It is the same on all ranks, and loads on any number of them."""
@@ -135,6 +136,29 @@ class Loader:
     def __len__(self) -> int:
         return sys.maxsize
 
+    def _read_ahead(self, wanted: Iterator[Array]) -> Iterator[Batch]:
+        """A batch for each array of row numbers, with `prefetch` threads reading ahead."""
+        if self._prefetch == 0:
+            yield from map(self._sources.read, wanted)
+            return
+        size = self._local_rows
+        together = min(16, max(1, _TOKENS_A_READ // (size * self.seq_len)))
+        pool = ThreadPoolExecutor(self._prefetch, "datakit-loader")
+        groups = iter(lambda: list(itertools.islice(wanted, together)), [])
+        reads = (pool.submit(self._sources.read, np.concatenate(group)) for group in groups)
+        try:
+            pending = deque(itertools.islice(reads, self._prefetch))
+            while pending:
+                block = pending.popleft().result()
+                pending.extend(itertools.islice(reads, 1))
+                for start in range(0, len(block["labels"]), size):
+                    yield {name: array[start : start + size] for name, array in block.items()}
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _own_rows(self, step: int) -> Array:
+        return self._rows_at(step, self.rank * self._local_rows, self._local_rows)
+
     def _rows_at(self, step: int, first: int, count: int) -> Array:
         start = _whole("step", step, 0, 2**62 // self.global_batch_size) * self.global_batch_size + first
         return stream_rows(start, count, self._shares, self._sources.source_rows, seed_key(self.seed))
@@ -144,24 +168,6 @@ def locate_batch(loader: Loader, step: int) -> list[tuple[int, Shard, int]]:
     """For each row of global batch `step`: its source's place in the mix, its shard, and its place in that shard."""
     shards, places = loader._sources.locate(loader._rows_at(step, 0, loader.global_batch_size))
     return [(*loader._sources.shards[shard], place) for shard, place in zip(shards, places.tolist(), strict=True)]
-
-
-def _ahead(read: Callable[[int], Batch], keys: Iterable[int], depth: int) -> Iterator[Batch]:
-    """`map(read, keys)`, with a thread working `depth` batches ahead."""
-    if depth == 0:
-        yield from map(read, keys)
-        return
-    pool = ThreadPoolExecutor(1, "datakit-loader")
-    pending: deque[Future[Batch]] = deque()
-    try:
-        for key in keys:
-            pending.append(pool.submit(read, key))
-            if len(pending) > depth:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _torch_worker() -> tuple[int, int]:

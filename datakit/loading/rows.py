@@ -4,6 +4,8 @@ A shuffled batch draws on as many shards as it has rows. The kernel therefore re
 call for the batch instead of one for each row. It checks every offset before it follows it.
 """
 
+import weakref
+from collections import deque
 from typing import Any
 
 import numba
@@ -17,7 +19,6 @@ from datakit.shards.files import read_shard
 from datakit.shards.manifest import Shard
 from datakit.shards.schema import IGNORED
 
-COLUMNS = ("input_ids", "labels", "position_ids", "segment_ids")
 WAY_OUT = "Run `datakit verify` on its folder, then copy or make it again."
 
 # A shard's table has a line for each record batch: the row after its last, its first row, the bytes in an id, and for
@@ -58,6 +59,24 @@ def _place(batch: pa.RecordBatch, name: str) -> tuple[int, int, int]:
     return offsets.address, values.address if values else 0, len(column.values)
 
 
+def new_batch(rows: int, seq_len: int, spare: deque[Array]) -> dict[str, Array]:
+    """Ids and labels are int64, as torch's losses need. Memory bandwidth sets the pace, so the others are narrower.
+
+    Faulting in fresh pages costs more than filling them, so the memory goes to `spare` once no array refers to it.
+    """
+    try:
+        memory = spare.pop()
+    except IndexError:
+        memory = np.empty(0, np.int64)
+    if len(memory) != 3 * rows * seq_len:
+        memory = np.empty(3 * rows * seq_len, np.int64)
+    lent = np.frombuffer(memory.data, np.int64)  # Every view keeps `lent` alive; a view of `memory` would skip it.
+    weakref.finalize(lent, spare.append, memory)
+    block = lent.reshape(3, rows, seq_len)
+    positions, segments = block[2].reshape(-1).view(np.int32).reshape(2, rows, seq_len)
+    return {"input_ids": block[0], "labels": block[1], "position_ids": positions, "segment_ids": segments}
+
+
 @intrinsic
 def _pointer(context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -81,20 +100,21 @@ def _widen(values: Array, out: Array) -> None:
 
 
 @kernel
-def _number(positions: Array, segments: Array, segment: int) -> None:
-    for i in range(len(positions)):
+def _example(values: Array, ids: Array, labels: Array, positions: Array, segments: Array, segment: int) -> None:
+    for i in range(len(values)):
+        ids[i] = labels[i] = values[i]
         positions[i] = i
-    segments[:] = segment
+        segments[i] = segment
 
 
 @kernel
-def copy_rows(tables: Array, rows: Array, slots: Array, pad_id: int, out: Array) -> int:
-    """Write row `rows[i]` of the shard whose table is at `tables[i]` to `out[:, slots[i]]`, in the order of COLUMNS.
+def copy_rows(tables: Array, rows: Array, slots: Array, pad_id: int, out: tuple[Array, ...]) -> int:
+    """Write row `rows[i]` of the shard whose table is at `tables[i]` to row `slots[i]` of the arrays of `new_batch`.
 
     The address 0 stands for a row of padding. Returns the first i whose row is damaged, or -1.
     """
     for i in range(len(rows)):
-        ids, labels, positions, segments = out[0, slots[i]], out[1, slots[i]], out[2, slots[i]], out[3, slots[i]]
+        ids, labels, positions, segments = out[0][slots[i]], out[1][slots[i]], out[2][slots[i]], out[3][slots[i]]
         size = 0
         if tables[i]:
             count = numba.carray(_pointer(tables[i]), 1, np.int64)[0]
@@ -102,34 +122,30 @@ def copy_rows(tables: Array, rows: Array, slots: Array, pad_id: int, out: Array)
             line = table[np.searchsorted(table[:, _STOP], rows[i], side="right")]
             row = rows[i] - line[_START]
 
-            address, size = _item(line, _IDS, row, line[_ID_BYTES])
-            if not 0 <= size <= len(ids):
+            id_address, size = _item(line, _IDS, row, line[_ID_BYTES])
+            label_address, label_count = _item(line, _LABELS, row, 4) if line[_LABELS] else (0, size)
+            length_address, count = _item(line, _LENGTHS, row, 4) if line[_LENGTHS] else (0, 1)
+            if not 0 <= size <= len(ids) or label_count != size or count < 0:
                 return i
-            if line[_ID_BYTES] == 2:
-                _widen(numba.carray(_pointer(address), size, np.uint16), ids)
-            else:
-                _widen(numba.carray(_pointer(address), size, np.uint32), ids)
-
-            if line[_LABELS]:
-                address, count = _item(line, _LABELS, row, 4)
-                if count != size:
-                    return i
-                _widen(numba.carray(_pointer(address), size, np.int32), labels)
-            else:
-                _widen(ids[:size], labels)
-
-            address, count = _item(line, _LENGTHS, row, 4) if line[_LENGTHS] else (0, 1)
-            lengths, start = numba.carray(_pointer(address), max(count, 0), np.int32), 0
+            lengths, start = numba.carray(_pointer(length_address), count, np.int32), 0
             for example in range(count):
-                stop = start + lengths[example] if line[_LENGTHS] else size
-                if not start <= stop <= size:
+                length = lengths[example] if line[_LENGTHS] else size
+                if not 0 <= length <= size - start:
                     return i
-                _number(positions[start:stop], segments[start:stop], example + 1)
-                labels[start : min(start + 1, stop)] = IGNORED
-                start = stop
+                source = _pointer(id_address + start * line[_ID_BYTES])
+                rest = ids[start:], labels[start:], positions[start:], segments[start:], example + 1
+                if line[_ID_BYTES] == 2:
+                    _example(numba.carray(source, length, np.uint16), *rest)
+                else:
+                    _example(numba.carray(source, length, np.uint32), *rest)
+                if line[_LABELS]:
+                    _widen(numba.carray(_pointer(label_address + start * 4), length, np.int32), labels[start:])
+                if length:
+                    labels[start] = IGNORED
+                start += length
             if start != size:
                 return i
-        ids[size:] = pad_id
-        labels[size:] = IGNORED
-        _number(positions[size:], segments[size:], 0)
+        ids, labels, positions, segments = ids[size:], labels[size:], positions[size:], segments[size:]
+        for j in range(len(ids)):
+            ids[j], labels[j], positions[j], segments[j] = pad_id, IGNORED, j, 0
     return -1

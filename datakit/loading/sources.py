@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from datakit import storage
 from datakit.errors import DatakitError
 from datakit.kernels import Array
 from datakit.loading.cache import ShardCache
-from datakit.loading.rows import COLUMNS, WAY_OUT, MappedShard, copy_rows
+from datakit.loading.rows import WAY_OUT, MappedShard, copy_rows, new_batch
 from datakit.ragged import offsets_of
 from datakit.shards.manifest import Output
 
@@ -45,9 +46,9 @@ class Sources:
                 "shuffled pass will fetch each many times. Raise cache_gb, or copy them to a shared disk.",
                 stacklevel=3,
             )
-        self._forget_maps()
+        self._start_empty()
 
-    def _forget_maps(self) -> None:
+    def _start_empty(self) -> None:
         shards, outputs = self.shards, self.outputs  # Not `self`: a cycle would outlive the Loader.
 
         @functools.lru_cache(MAPPED_SHARDS)
@@ -56,13 +57,14 @@ class Sources:
             return MappedShard(outputs[source].path(shard["file"]), shard)
 
         self._mapped = mapped
+        self._spare: deque[Array] = deque(maxlen=3)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_mapped"}
+        return {name: value for name, value in vars(self).items() if name not in ("_mapped", "_spare")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._forget_maps()
+        self._start_empty()
 
     def locate(self, rows: Array) -> tuple[Array, Array]:
         """For each row, its shard's place in `shards` and its own place in that shard."""
@@ -70,14 +72,13 @@ class Sources:
         return numbers, rows - self._shard_rows[numbers]
 
     def read(self, rows: Array) -> Batch:
-        # One block for all four arrays: malloc then reuses it from batch to batch, with no fresh pages to fault in.
-        out = np.empty((len(COLUMNS), len(rows), self.seq_len), np.int64)
+        batch = new_batch(len(rows), self.seq_len, self._spare)
         numbers, places = self.locate(rows)
         remote = self._remote[numbers] & (rows != PADDING)
 
         def copy(slots: Array, shards: list[MappedShard | None]) -> None:
             tables = np.array([shard.address if shard else 0 for shard in shards], np.int64)
-            if (bad := copy_rows(tables, places[slots], slots, self._pad_id, out)) >= 0:
+            if (bad := copy_rows(tables, places[slots], slots, self._pad_id, tuple(batch.values()))) >= 0:
                 raise DatakitError(f"{self._path(numbers[slots[bad]])}: row {places[slots[bad]]} is damaged. {WAY_OUT}")
 
         slots = np.flatnonzero(~remote)
@@ -85,7 +86,7 @@ class Sources:
         for number in set(numbers[remote].tolist()):  # One at a time, so that the cache may evict the one before.
             slots = np.flatnonzero(numbers == number)
             copy(slots, [self._cache.open(self._path(number), self.shards[number][1])] * len(slots))
-        return dict(zip(COLUMNS, out, strict=True))
+        return batch
 
     def _path(self, number: int) -> str:
         source, shard = self.shards[number]

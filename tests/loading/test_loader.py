@@ -65,7 +65,8 @@ def test_a_batch_is_its_rows_padded(tmp_path_factory, data, vocab_size, kind, la
         tokens += [(5, -100, position, 0) for position in range(12 - len(tokens))]
         names = "input_ids", "labels", "position_ids", "segment_ids"
         assert list(zip(*(batch[name][i].tolist() for name in names), strict=True)) == tokens
-    assert all(array.dtype == np.int64 and array.flags.c_contiguous for array in batch.values())
+    assert [batch[name].dtype for name in names] == [np.int64, np.int64, np.int32, np.int32]
+    assert all(array.flags.c_contiguous for array in batch.values())
 
 
 @pytest.mark.slow
@@ -134,23 +135,31 @@ def test_a_state_fits_a_copy_of_the_data_and_nothing_else(data, tmp_path):
         copy.load_state_dict({"step": 1})
 
 
-def test_batches_are_read_ahead_in_the_background(data):
-    read_ahead, threads = threading.Event(), set()
+def test_batches_are_read_ahead_in_the_background(data, monkeypatch):
+    reads, threads, read = threading.Semaphore(0), set(), sources.Sources.read
 
-    class Watched(Loader):
-        def batch(self, step):
-            threads.add(threading.current_thread())
-            if step == 2:
-                read_ahead.set()
-            return super().batch(step)
+    def watched(self, rows):
+        threads.add(threading.current_thread())
+        reads.release()
+        return read(self, rows)
 
-    batches = iter(Watched(data))
+    monkeypatch.setattr(sources.Sources, "read", watched)
+    batches = iter(Loader(data))
     next(batches)
-    assert read_ahead.wait(60)
+    assert all(reads.acquire(timeout=60) for _ in range(3))
     batches.close()
-    (thread,) = threads
-    thread.join(60)
-    assert not thread.is_alive()
+    for thread in threads:
+        thread.join(60)
+        assert not thread.is_alive()
+
+
+def test_memory_is_never_reused_while_any_part_of_a_batch_is_held(data):
+    import torch
+
+    loader = Loader(data, global_batch_size=8)
+    held = [torch.from_numpy(batch["input_ids"])[:, 0] for batch in itertools.islice(loader, 200)]
+    held += [loader.batch(step)["input_ids"][:, 0] for step in range(200, 220)]
+    assert np.concatenate(held).tolist() == steps(loader, 220)
 
 
 @pytest.mark.parametrize("world_size", [1, 3, 8])
