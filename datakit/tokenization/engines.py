@@ -1,0 +1,179 @@
+"""The two engines behind one interface: valid UTF-8 texts in, uint32 ids out, with no BOS or end-of-text."""
+
+import itertools
+import resource
+import sys
+from typing import Any, Protocol
+
+import msgspec
+import numpy as np
+
+from datakit.copying import concatenate
+from datakit.kernels import Array, kernel
+from datakit.ragged import Ragged, offsets_of, replace_items
+from datakit.tokenization import guard
+from datakit.tokenization.tokenizer import Tokenizer
+
+_CALL_BYTES = 6 << 20
+_CACHE_BYTES = 128 << 20
+
+
+class Engine(Protocol):
+    def encode(self, texts: Ragged) -> Ragged: ...
+
+
+class Reference:
+    """Hugging Face `tokenizers`, one text at a time: its batch calls start threads, and workers are forked."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._controls = frozenset(tokenizer.special_ids)
+
+    def encode(self, texts: Ragged) -> Ragged:
+        return _ragged([self._encode(texts.text(i), False)[0] for i in range(texts.size)], np.uint32)
+
+    def encode_with_starts(self, texts: Ragged) -> tuple[Ragged, Array]:
+        """The ids, and `Tokens.starts` for tokenizers whose ids do not spell the text."""
+        ids, starts = [], []
+        for i in range(texts.size):
+            found, spans = self._encode(texts.text(i), True)
+            ids.append(found)
+            if found:
+                first, last = np.array(spans).T
+                # A token that shares a character with the one before it is no place for a cut: it gets no new start.
+                first[1:][first[1:] < np.maximum.accumulate(last)[:-1]] = first[0] = 0
+                characters = np.append(np.flatnonzero(texts.item(i) & 0xC0 != 0x80), len(texts.item(i)))
+                starts.append(texts.offsets[i] + characters[np.maximum.accumulate(first)])
+        return _ragged(ids, np.uint32), np.concatenate([*starts, texts.offsets[-1:]]).astype(np.int32)
+
+    def _encode(self, text: str, with_spans: bool) -> tuple[list[int], list[tuple[int, int]]]:
+        reference = self._tokenizer.reference
+        encoding = reference.encode(text, add_special_tokens=False)
+        ids = encoding.ids
+        if self._controls.isdisjoint(ids):
+            return ids, encoding.offsets if with_spans else []
+        # A Unigram model has its special tokens among its pieces, and finds them in ordinary text.
+        pairs = []
+        for i, name, span in zip(ids, encoding.tokens, encoding.offsets, strict=True):
+            spelled = [t.id for char in name for t in reference.model.tokenize(char)] if i in self._controls else [i]
+            pairs += [(each, span) for each in spelled]
+        return [each for each, _ in pairs], [span for _, span in pairs]
+
+
+class Gigatoken:
+    """gigatoken, for a config that the guard knows. `walls` says where a text may be divided between the engines."""
+
+    def __init__(self, tokenizer: Tokenizer, walls: Array) -> None:
+        self._config = msgspec.json.encode(guard.for_gigatoken(tokenizer.spec))
+        self._risky = guard.risky_characters(tokenizer.spec)
+        self._reference, self._walls = Reference(tokenizer), walls
+        self._restart()
+
+    def _restart(self) -> None:
+        import gigatoken
+
+        self._engine = None  # Frees the old cache first.
+        self._engine, self._grown = gigatoken.Tokenizer.from_json(self._config), 0
+
+    def encode(self, texts: Ragged) -> Ragged:
+        data, offsets = texts
+        risky = np.zeros((0, 2), np.int64)
+        if self._risky is not None:
+            risky = _risky_stretches(data, offsets, self._risky, self._walls)
+        if len(risky) == 0 and len(data) <= _CALL_BYTES:
+            return self._call(texts)
+        # Divide the texts at walls: around the risky stretches, and into calls that keep the memory bounded.
+        breaks = [self._next_wall(data, place) for place in range(_CALL_BYTES, len(data), _CALL_BYTES)]
+        edges = np.unique(np.concatenate([offsets, risky.ravel(), np.array(breaks, np.int64)]))
+        calls = np.unique(np.searchsorted(edges, [0, *breaks, len(data)]))
+        ids = concatenate(
+            [
+                self._call(Ragged(data[edges[a] : edges[b]], edges[a : b + 1] - edges[a]))
+                for a, b in itertools.pairwise(calls)
+            ]
+        )
+        if len(risky):
+            parts = Ragged(data, edges)
+            redone = [i for a, b in np.searchsorted(edges, risky).tolist() for i in range(a, b)]
+            again = self._reference.encode(_ragged([parts.item(i) for i in redone], np.uint8))
+            ids = replace_items(ids, {i: again.item(n) for n, i in enumerate(redone)})
+        return Ragged(ids.values, ids.offsets[np.searchsorted(edges, offsets)])
+
+    def _next_wall(self, data: Array, place: int) -> int:
+        near = data[place - 1 : place + 4096]
+        found = np.flatnonzero(self._walls[near[:-1], near[1:]])
+        return place + int(found[0]) if len(found) else 0
+
+    def _call(self, texts: Ragged) -> Ragged:
+        import awkward as ak
+
+        if len(texts.values) == 0:
+            return Ragged(np.zeros(0, np.uint32), np.zeros(texts.size + 1, np.int64))
+        strings = ak.contents.ListOffsetArray(
+            ak.index.Index64(texts.offsets),
+            ak.contents.NumpyArray(texts.values, parameters={"__array__": "char"}),
+            parameters={"__array__": "string"},
+        )
+        before = _resident_bytes()
+        assert self._engine is not None
+        # Its own threads hang in a forked worker, and the workers fill the cores anyway.
+        layout = self._engine.encode_batch(ak.Array(strings), parallel=False).layout
+        ids = Ragged(np.asarray(layout.content.data), np.asarray(layout.offsets.data, np.int64))
+        # Its cache of words has no bound (seven times the input, on base64). Only a new instance frees it.
+        self._grown += max(0, _resident_bytes() - before - ids.values.nbytes)
+        if self._grown > _CACHE_BYTES:
+            self._restart()
+        return ids
+
+
+def _resident_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with open("/proc/self/statm", "rb") as file:
+        _, resident, mapped = file.read().split()[:3]
+    return (int(resident) - int(mapped)) * resource.getpagesize()
+
+
+def _ragged(items: list[Any], dtype: type) -> Ragged:
+    offsets = offsets_of([len(item) for item in items])
+    return Ragged(np.fromiter(itertools.chain.from_iterable(items), dtype, offsets[-1]), offsets)
+
+
+def _risky_stretches(data: Array, offsets: Array, risky: Array, walls: Array) -> Array:
+    found = np.empty((64, 2), np.int64)
+    while (count := _find_risky(data, offsets, risky, walls, found)) > len(found):
+        found = np.empty((count, 2), np.int64)
+    return found[:count]
+
+
+@kernel
+def _find_risky(data: Array, offsets: Array, risky: Array, walls: Array, found: Array) -> int:
+    """Count the stretches from wall to wall that hold a risky character, and list as many as fit in `found`."""
+    count = text = at = 0
+    while at < len(data):
+        block = data[at : at + 256]
+        unusual = np.uint8(0)
+        for i in range(len(block)):  # No branch, so that it is vectorized.
+            unusual |= np.uint8(np.uint8(block[i] - 32) > 95) & np.uint8(np.uint8(block[i] - 9) > 4)
+        stop = at + len(block)
+        while unusual and at < stop:
+            point, width = np.int64(data[at]), 1
+            if point >= 0xF0:
+                point, width = 0x10000, 4
+            elif point >= 0xE0:
+                point, width = (point & 15) << 12 | np.int64(data[at + 1] & 63) << 6 | np.int64(data[at + 2] & 63), 3
+            elif point >= 0xC0:
+                point, width = (point & 31) << 6 | np.int64(data[at + 1] & 63), 2
+            start, at = at, at + width
+            if risky[point]:
+                while offsets[text + 1] <= start:
+                    text += 1
+                while start > offsets[text] and not walls[data[start - 1], data[start]]:
+                    start -= 1
+                while at < offsets[text + 1] and not walls[data[at - 1], data[at]]:
+                    at += 1
+                if count < len(found):
+                    found[count, 0], found[count, 1] = start, at
+                count += 1
+        at = max(at, stop)
+    return count

@@ -1,0 +1,16 @@
+"""Which tokenizer, and which engine runs it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from datakit.settings import option
+
+SAVED_FILES = ("tokenizer.json", "tokenizer_config.json")  # What an output's tokenizer folder holds.
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    tokenizer: str = option("codegen25", "codegen25, a hub name, a local folder or a tokenizer.json.")
+    engine: Literal["auto", "tokenizers"] = option(
+        "auto", "auto uses gigatoken wherever it is exact. Both give the same shards.", recorded=False
+    )
