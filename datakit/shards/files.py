@@ -76,8 +76,8 @@ def write_shard(folder: str, file: str, split: str, schema: pa.Schema, batches: 
     return writer.shard
 
 
-def read_shard(path: str, shard: Shard) -> list[pa.RecordBatch]:
-    """The record batches of the shard at `path`: mapped if it is local, else fetched whole and checked."""
+def read_shard(path: str, shard: Shard, check: bool = False) -> list[pa.RecordBatch]:
+    """The record batches of the shard at `path`, mapped if it is local. A remote one always has its checksum checked."""
     way_out = "Copy it again, or make the output again with --overwrite."
     try:
         data = pa.py_buffer(storage.read_bytes(path)) if storage.is_url(path) else pa.memory_map(path).read_buffer()
@@ -85,7 +85,7 @@ def read_shard(path: str, shard: Shard) -> list[pa.RecordBatch]:
         raise DatakitError(f"{path}: this shard is missing. {way_out}") from None
     if data.size != shard["bytes"]:
         raise DatakitError(f"{path}: has {data.size:,} bytes, and the manifest says {shard['bytes']:,}. {way_out}")
-    if storage.is_url(path) and _ALGORITHM + xxhash.xxh3_128_hexdigest(data) != shard["checksum"]:
+    if (check or storage.is_url(path)) and _ALGORITHM + xxhash.xxh3_128_hexdigest(data) != shard["checksum"]:
         raise DatakitError(f"{path}: its checksum differs from the manifest's. {way_out}")
     try:
         return list(pa.ipc.open_stream(data))

@@ -1,0 +1,49 @@
+"""Which documents the filters drop. A document that fails several is counted under the first."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from datakit import documents
+from datakit.filters.settings import FilterSettings, TokenFilterSettings
+from datakit.filters.statistics import has_notice, measure
+from datakit.kernels import Array
+from datakit.ragged import Ragged, from_column
+
+
+def filter_documents(batch: pa.RecordBatch, settings: FilterSettings) -> pa.RecordBatch:
+    """The batch, with a reason on each document that is dropped."""
+    for reason, mask in text_failures(from_column(batch["content"]), settings):
+        batch = documents.drop(batch, mask, reason)
+    return batch
+
+
+def text_failures(texts: Ragged, s: FilterSettings) -> Iterator[tuple[str, Array]]:
+    """Each reason, with the texts that it applies to."""
+    yield "empty", texts.lengths == 0
+    if s.generated_lines:
+        yield "generated", has_notice(texts, s.generated_lines)
+    if all(
+        x is None for x in (s.min_chars, s.max_chars, s.max_line_length, s.max_mean_line_length, s.min_alphanumeric)
+    ):
+        return
+    measured = measure(texts)
+    if s.min_chars:
+        yield "blank", measured.visible == 0
+        yield "too_few_chars", measured.characters < s.min_chars
+    if s.max_chars is not None:
+        yield "too_many_chars", measured.characters > s.max_chars
+    if s.max_line_length is not None:
+        yield "long_line", measured.longest_line > s.max_line_length
+    if s.max_mean_line_length is not None:
+        yield "long_mean_line", measured.line_characters / np.maximum(measured.lines, 1) > s.max_mean_line_length
+    if s.min_alphanumeric is not None:
+        yield "low_alphanumeric", measured.alphanumeric / np.maximum(measured.characters, 1) < s.min_alphanumeric
+
+
+def token_failures(lengths: Array, settings: TokenFilterSettings) -> Iterator[tuple[str, Array]]:
+    if settings.min_tokens is not None:
+        yield "too_few_tokens", lengths < settings.min_tokens
+    if settings.max_tokens is not None:
+        yield "too_many_tokens", lengths > settings.max_tokens

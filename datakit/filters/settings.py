@@ -1,0 +1,53 @@
+"""The filters' thresholds, and the presets that fill them in."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from datakit.errors import UsageError
+from datakit.settings import option
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "code": {"max_line_length": 1000, "max_mean_line_length": 100.0, "min_alphanumeric": 0.25, "generated_lines": 5},
+    "none": {},
+}
+
+
+@dataclass(frozen=True)
+class FilterSettings:
+    filters: Literal["code", "none"] | None = option(
+        None, "The preset for the four thresholds that follow. Default: code, but none for `tokenize`."
+    )
+    max_line_length: int | None = option(None, "Drop a document with a longer line (code: 1000).", low=1)
+    max_mean_line_length: float | None = option(None, "Drop a document with a longer mean line (code: 100).", low=0)
+    min_alphanumeric: float | None = option(
+        None, "Drop a document with a smaller share of letters and digits (code: 0.25).", low=0, high=1
+    )
+    generated_lines: int | None = option(
+        None, "Drop a document with an auto-generated notice in so many first lines (code: 5).", low=0
+    )
+    min_chars: int | None = option(None, "Drop a document with fewer characters, or only white space.", low=0)
+    max_chars: int | None = option(None, "Drop a document with more characters.", low=1)
+
+    def __post_init__(self) -> None:
+        _check_order("chars", self.min_chars, self.max_chars)
+
+    def with_preset(self, default: str) -> "FilterSettings":
+        """These settings, with the preset's value for each threshold that was not given."""
+        name: Any = self.filters or default
+        unset = {key: value for key, value in PRESETS[name].items() if getattr(self, key) is None}
+        return dataclasses.replace(self, filters=name, **unset)
+
+
+@dataclass(frozen=True)
+class TokenFilterSettings:
+    min_tokens: int | None = option(None, "Drop a document with fewer tokens.", low=0)
+    max_tokens: int | None = option(None, "Drop a document with more tokens.", low=1)
+
+    def __post_init__(self) -> None:
+        _check_order("tokens", self.min_tokens, self.max_tokens)
+
+
+def _check_order(unit: str, low: int | None, high: int | None) -> None:
+    if low is not None and high is not None and low > high:
+        raise UsageError(f"--min-{unit} {low} is above --max-{unit} {high}, so nothing would be kept. Swap them.")
