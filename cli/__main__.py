@@ -1,0 +1,5 @@
+"""`python -m datakit.cli`, for where the `datakit` script is not on the path."""
+
+from datakit.cli.main import main
+
+main()
