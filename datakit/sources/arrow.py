@@ -15,7 +15,7 @@ from datakit.sources.settings import SourceSettings
 @contextlib.contextmanager
 def _open(input: Input) -> Iterator[tuple[pa.NativeFile, Any]]:
     options = pa.ipc.IpcReadOptions(use_threads=False)
-    with streams.open_arrow(input, mapped=True) as file, streams.noticing_damage():
+    with streams.open_arrow(input, mapped=True) as file, streams.noticing_damage(pa.ArrowIndexError):
         is_file = file.read(6) == b"ARROW1"
         file.seek(0)
         yield file, (pa.ipc.open_file if is_file else pa.ipc.open_stream)(file, options=options)
@@ -32,20 +32,31 @@ def _batches(file: pa.NativeFile, reader: Any, start: int | None) -> Iterator[tu
         yield position, (position := file.tell()), batch
 
 
+def _validate(array: pa.Array) -> None:
+    """Arrow trusts a file's offsets, and a damaged one would crash the process. Bad UTF-8 is dealt with by row."""
+    array.validate()
+    binary = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
+    (array.view(binary[array.type]) if array.type in binary else array).validate(full=True)
+
+
 def check(input: Input, settings: SourceSettings) -> None:
-    with _open(input) as (_, reader):
-        tables.choose(input, reader.schema, settings)
+    if not streams.is_compressed(input):
+        with _open(input) as (_, reader):
+            tables.choose(input, reader.schema, settings)
 
 
 def scan(survey: Survey, settings: SourceSettings) -> Iterator[Extent | pa.RecordBatch]:
     input, before = survey.input, 0
+    # A file that is remote or compressed is fetched or unpacked whole by this very scan.
+    is_costly = storage.is_url(streams.locate(input)) or streams.is_compressed(input)
     try:
         with _open(input) as (file, reader):
             chosen = tables.choose(input, reader.schema, settings)
-            # A stream's dictionaries come before its batches, and a remote file is fetched whole by this very loop.
-            is_spooled = "dictionary<" in str(reader.schema.types) or storage.is_url(streams.locate(input))
+            # A stream cannot be entered after the dictionaries that its batches refer to.
+            is_spooled = is_costly or "dictionary<" in str(reader.schema.types)
             for start, stop, batch in _batches(file, reader, None):
-                batch.validate()
+                for name in chosen.names:
+                    _validate(batch[name])
                 size = sum(batch[name].nbytes for name in (chosen.text, chosen.completion) if name is not None)
                 if is_spooled or size > survey.largest_extent:
                     yield from tables.from_arrow(input, batch, before, chosen, settings)

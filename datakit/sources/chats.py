@@ -1,6 +1,7 @@
 """The usual layouts of a chat, brought into one: {"messages": [{"role", "content"}], "tools": [...]}."""
 
 import json
+import math
 from typing import Any
 
 _ROLES = {
@@ -47,7 +48,7 @@ def to_json(value: Any, completion: Any, tools: Any, is_prompt: bool) -> str:
 def _parsed(value: Any, cause: str) -> Any:
     """CSV files, and tables whose rows differ in shape, hold nested values as JSON text."""
     if not isinstance(value, str | bytes):
-        return None if value != value else value
+        return None if _is_null(value) else value
     try:
         return json.loads(value) if value.strip() else None
     except ValueError:
@@ -85,8 +86,12 @@ def _message(item: Any, number: int) -> dict[str, Any]:
     return {"role": _ROLES.get(role, role), "content": "" if content is None else content, **rest}
 
 
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and not math.isfinite(value))
+
+
 def _without_nulls(value: Any) -> Any:
     """Arrow gives each struct every key that any row has, and templates test for keys."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: _without_nulls(item) for key, item in value.items() if not _is_null(item)}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -12,9 +12,8 @@ from typing import NamedTuple
 from datakit import storage
 from datakit.errors import DatakitError, UsageError, suggest
 from datakit.languages import Selection
-from datakit.shards.manifest import MANIFEST, TOKENIZER, WORK, open_output
-from datakit.sources import hub, layouts, splits, streams, walking
-from datakit.sources.ignoring import translate
+from datakit.shards.manifest import MANIFEST, TOKENIZER
+from datakit.sources import folders, hub, splits, streams, walking
 from datakit.sources.inputs import (
     ARCHIVES,
     FILE,
@@ -22,6 +21,7 @@ from datakit.sources.inputs import (
     TEXT,
     Input,
     format_of,
+    gc_paused,
     reader_of,
     valid_name,
     without_compression,
@@ -44,6 +44,7 @@ class _Source(NamedTuple):
     glob: str = ""
 
 
+@gc_paused()
 def discover(sources: Sequence[str], settings: SourceSettings, out: str) -> list[Input]:
     """One Input for each file of the sources, in their order and then by path. Nothing under `out` is among them."""
     out = out and storage.normalize(out)
@@ -96,7 +97,7 @@ def _place(given: str) -> _Source:
         if not os.path.isdir(place) and not os.path.isfile(place):
             raise DatakitError(f"{given}: a pipe or a device, which cannot be read twice. Save it to a file first.")
         return _Source(given, "folder" if os.path.isdir(place) else "file", os.path.abspath(place))
-    if wildcard := _WILDCARD.search(place):
+    if wildcard := _WILDCARD.search(_without_query(place)):
         cut = place.rfind("/", 0, wildcard.start()) + 1
         return _Source(
             given, "glob", place[:cut] if storage.is_url(place) else os.path.abspath(place[:cut]), place[cut:]
@@ -132,7 +133,11 @@ def _inputs(source: _Source, label: str, settings: SourceSettings, out: str) -> 
         root, listed = hub.resolve(source.place, settings)
         tree: Tree = RemoteTree(root)
         tree.name = source.place.rpartition("/")[2]
-        inputs = _folder(tree, prefix, settings, out) if listed is None else _listed(tree, listed, prefix, settings)
+        inputs = (
+            folders.of_folder(tree, prefix, settings, out)
+            if listed is None
+            else folders.of_listed(tree, listed, prefix, settings)
+        )
         _check(inputs, settings)  # Now, while the files can be looked into without fetching them whole.
         if settings.streaming:
             return inputs
@@ -141,8 +146,8 @@ def _inputs(source: _Source, label: str, settings: SourceSettings, out: str) -> 
         ]
     tree = RemoteTree(source.place) if storage.is_url(source.place) else Tree(source.place)
     if source.kind == "glob":
-        return _glob(tree, source.glob, prefix, settings, out)
-    return _folder(tree, prefix, settings, out)
+        return folders.of_glob(tree, source.glob, prefix, settings, out)
+    return folders.of_folder(tree, prefix, settings, out)
 
 
 def _file(location: str, name: str, settings: SourceSettings) -> list[Input]:
@@ -179,96 +184,6 @@ def _sniffed(input: Input, settings: SourceSettings) -> str:
     if settings.text_by != "file":
         return TEXT
     return "json" if is_json and "." not in str(input.path).rpartition("/")[2] else FILE
-
-
-def _folder(tree: Tree, prefix: str, settings: SourceSettings, out: str) -> list[Input]:
-    if walking.manifest_kind(tree.root) or (
-        storage.exists(tree.root + WORK) and not storage.exists(tree.root + MANIFEST)
-    ):
-        return _listed(tree, _cleaned(tree.root), prefix, settings)
-    paths, repositories = walking.walk(tree, out)
-    if all(map(layouts.is_housekeeping, paths)):
-        # Data is seldom committed, and a folder that holds nothing else was named for its sake.
-        paths = sorted({*paths, *layouts.data_among(walking.walk(tree, out, gitignore=False)[0], settings)})
-    return _found(tree, paths, repositories, prefix, settings)
-
-
-def _cleaned(folder: str) -> dict[str, str]:
-    if walking.manifest_kind(folder) not in (None, "documents"):
-        raise DatakitError(f"{folder}: holds tokens, not text. Name the sources that it was made from.")
-    return {shard["file"]: shard["split"] for shard in open_output(folder, ("documents",)).manifest["shards"]}
-
-
-def _glob(tree: Tree, glob: str, prefix: str, settings: SourceSettings, out: str) -> list[Input]:
-    """A glob takes the files that it matches, and those in the folders that it matches."""
-    if not storage.exists(tree.root):
-        return []
-    names = glob.split("/")
-    fixed = [re.compile(translate(name) or "(?!)") for name in names[: names.index("**") if "**" in names else None]]
-    matches = re.compile(f"{translate(glob) or '(?!)'}(?:/.+)?", re.DOTALL).fullmatch
-
-    def enters(folder: str) -> bool:
-        return all(pattern.fullmatch(name) for pattern, name in zip(fixed, folder.split("/"), strict=False))
-
-    names_data = format_of(glob) != FILE and bool(layouts.data_among([glob], settings))
-    for gitignore in (False,) if names_data else (True, False):
-        paths, repositories = walking.walk(tree, out, gitignore=gitignore, enters=enters)
-        if paths := list(filter(matches, paths)):
-            break
-    if names_data:
-        paths = layouts.data_among(paths, settings)
-        return _listed(tree, dict(zip(paths, splits.by_name(paths), strict=True)), prefix, settings)
-    return _found(tree, paths, repositories, prefix, settings)
-
-
-def _listed(tree: Tree, listed: dict[str, str], prefix: str, settings: SourceSettings) -> list[Input]:
-    inputs = []
-    for path, split in listed.items():
-        kind, name = format_of(path), valid_name(path)
-        kind = TEXT if kind == FILE and settings.text_by != "file" else kind
-        plain = without_compression(name)
-        inputs.append(
-            Input(prefix + name, split, *tree.stat(path), tree.root + path, kind, plain, tree.name, plain != name)
-        )
-    return inputs
-
-
-def _found(tree: Tree, paths: list[str], repositories: set[str], prefix: str, settings: SourceSettings) -> list[Input]:
-    listed = layouts.data_files(tree, paths, settings)
-    if listed is None and not settings.lang:
-        listed = layouts.text_splits(paths)
-    if listed is not None:
-        return _listed(tree, listed, prefix, settings)
-    selection, kind = Selection(settings.lang), FILE if settings.text_by == "file" else TEXT
-    top = tree.enclosing_repository()
-    outer = (
-        valid_name(top[:-1].rpartition("/")[2] if top != tree.root else tree.name) or None,
-        0,
-        tree.root[len(top) :],
-    )
-    homes: dict[str, tuple[str | None, int, str]] = {"": outer}
-
-    def home(folder: str) -> tuple[str | None, int, str]:
-        """A folder's repository, and what to cut from a path and to put before it to make it relative to that."""
-        inner = folder
-        while inner and inner not in repositories:
-            inner = inner[: inner.rfind("/", 0, -1) + 1]
-        homes[folder] = (valid_name(inner[:-1]), len(inner), "") if inner else outer
-        return homes[folder]
-
-    inputs = []
-    for path in paths:
-        plain = without_compression(path)
-        if plain is not path and format_of(plain) != FILE:
-            plain = path  # A packed table or archive among source files is just a binary file.
-        if selection.wants(plain):
-            folder = path[: path.rfind("/") + 1]
-            repository, cut, above = homes.get(folder) or home(folder)
-            name, within = prefix + valid_name(path), valid_name(above + plain[cut:])
-            inputs.append(
-                Input(name, TRAIN, *tree.stat(path), tree.root + path, kind, within, repository, plain is not path)
-            )
-    return inputs
 
 
 def _joined(sources: list[_Source], found: list[list[Input]]) -> list[Input]:
@@ -313,14 +228,14 @@ def _of_splits(inputs: list[Input], settings: SourceSettings) -> list[Input]:
 
 def _check(inputs: list[Input], settings: SourceSettings) -> None:
     """Look into one file of each format, and any that is as small as an LFS pointer, before the run writes anything."""
+    formats = {input.format for input in inputs}
+    if settings.chat and not formats.issubset(TABLES):
+        name = next(input.name for input in inputs if input.format not in TABLES)
+        raise DatakitError(f"{name}: not a table, which --chat needs. Name Parquet, Arrow, JSON or CSV files.")
+    if settings.column and formats.isdisjoint(TABLES):
+        log.warning("--column has no effect, as no source is a table.")
     checked = set()
-    needs_tables = settings.chat or (settings.column and not any(input.format in TABLES for input in inputs))
-    for input in inputs:
-        if needs_tables and input.format not in TABLES:
-            flag = "--chat" if settings.chat else "--column"
-            raise DatakitError(
-                f"{input.name}: not a table, which {flag} needs. Name Parquet, Arrow, JSON or CSV files."
-            )
+    for input in inputs if formats != {FILE} else ():
         if input.format in ARCHIVES and settings.text_by != "file":
             raise DatakitError(f"{input.name}: --text-by does not look into archives. Unpack it first.")
         if input.format in (FILE, TEXT) or input.location.startswith(hub.CACHED):

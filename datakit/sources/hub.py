@@ -5,9 +5,10 @@ import re
 from typing import Any
 
 from datakit import languages
-from datakit.errors import DatakitError, require, suggest
+from datakit.errors import DatakitError, require
 from datakit.sources.inputs import DATA_EXTENSIONS, Input
 from datakit.sources.settings import SourceSettings
+from datakit.sources.splits import no_such_subset
 
 STREAMED = "hf://datasets/"
 CACHED = "hf-cached://datasets/"  # The same file, fetched into the hub's cache by the first worker that needs it.
@@ -33,8 +34,10 @@ def resolve(name: str, settings: SourceSettings) -> tuple[str, dict[str, str] | 
         builder = datasets.load_dataset_builder(info.id, settings.subset, revision=info.sha)
     except Exception as error:  # It raises a dozen kinds, for the card, the layout and the network.
         cause = _first_line(error)
-        if "BuilderConfig" in cause or "Config name is missing" in cause:
-            raise _no_such_subset(name, settings.subset, re.findall(r"'([^']*)'", str(error).split("[")[1])) from None
+        if re.search("BuilderConfig|Config name is missing", cause) and (
+            listed := re.search(r"\['(.*?)'\]", str(error))
+        ):
+            raise no_such_subset(name, settings.subset, listed[1].split("', '")) from None
         raise DatakitError(f"{name}: cannot be opened ({cause}). Try again, or name a local clone of it.") from None
     splits = {}
     for split, urls in builder.config.data_files.items():
@@ -43,12 +46,6 @@ def resolve(name: str, settings: SourceSettings) -> tuple[str, dict[str, str] | 
                 raise DatakitError(f"{name}: keeps its data elsewhere, at {url}. Name that as the source.")
             splits[url.removeprefix(root + "/")] = str(split)
     return root, splits
-
-
-def _no_such_subset(name: str, subset: str | None, known: list[str]) -> DatakitError:
-    if subset is None:
-        return DatakitError(f"{name}: has several configs. Choose one with --subset: {', '.join(known)}.")
-    return DatakitError(f'{name}: no config "{subset}" for --subset. {suggest(subset, known)}')
 
 
 def _info(name: str, revision: str | None) -> Any:

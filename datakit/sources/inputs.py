@@ -1,5 +1,8 @@
 """An input file, its format, and the stretches of it that can be read alone."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
@@ -19,12 +22,12 @@ _FORMATS = {
     "tar": "tar tgz tbz tbz2 txz tzst",
 }
 _BY_EXTENSION = {f".{extension}": name for name, listed in _FORMATS.items() for extension in listed.split()}
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-DATA_EXTENSIONS = (*_BY_EXTENSION, *_COMPRESSED)
+COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+DATA_EXTENSIONS = (*_BY_EXTENSION, *COMPRESSED)
 _READERS = {"json": "json_lines", "csv": "delimited", "zip": "zip_archives", "tar": "tar_archives"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Input:
     name: str  # Unique in a run, and the base of its documents' `source`.
     split: str
@@ -56,7 +59,7 @@ class Survey(NamedTuple):
 
 
 def without_compression(name: str) -> str:
-    return name.rpartition(".")[0] if name.lower().endswith(_COMPRESSED) else name
+    return name.rpartition(".")[0] if name.lower().endswith(COMPRESSED) else name
 
 
 def format_of(name: str) -> str:
@@ -67,6 +70,18 @@ def format_of(name: str) -> str:
 def valid_name(name: str) -> str:
     """A file name as valid UTF-8, with the bytes that are not spelled out."""
     return name if name.isascii() else name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """For building an object for each of a million files, all of which the collector would visit again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def reader_of(input: Input) -> ModuleType:

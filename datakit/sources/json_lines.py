@@ -50,7 +50,7 @@ def _values(input: Input, settings: SourceSettings) -> tuple[bool, Iterator[Valu
     head, rest = streams.take(streams.text_chunks(input), streams.HEAD)
     stream = itertools.chain([head], rest)
     wrapper = json_values.wrapper_length(head, settings.column)
-    if _is_lines(head, wrapper > 0, settings):
+    if _is_lines(head[: streams.HEAD], wrapper > 0, settings):
         return True, _numbered(stream, 0, settings)
     return False, json_values.split(stream, wrapper, settings.max_record_bytes)
 

@@ -18,7 +18,7 @@ log = logging.getLogger("datakit")
 _HOUSEKEEPING = re.compile(
     r"(?:^|/)(?:\.|(?:(?:readme|licen[cs]e|citation|changelog|notice)(?:\.(?:md|txt|rst|cff|bib))?"
     r"|_success|_(?:common_)?metadata|thumbs\.db|desktop\.ini|~\$[^/]*|[^/]*\.(?:png|jpe?g|gif|svg|pdf|crc|lock)"
-    r"|(?:dataset_infos?|dataset_dict|state|package|package-lock|[jt]sconfig|composer)\.json)$)",
+    r"|cache-[0-9a-f]{16}\w*\.arrow|(?:dataset_infos?|dataset_dict|state|package|package-lock|[jt]sconfig|composer)\.json)$)",
     re.IGNORECASE,
 )
 _PROJECT_FILES = frozenset({"pyproject.toml", "setup.py", "setup.cfg", "__init__.py"})
@@ -85,10 +85,10 @@ def _others(paths: list[str], data: list[str]) -> list[str]:
 
 
 def _is_data(tree: Tree, paths: list[str], data: list[str], settings: SourceSettings) -> bool:
-    if not _PROJECT_FILES.isdisjoint(path.rpartition("/")[2] for path in paths):
-        return False
     scripts = 0
     for path in paths:
+        if path.rpartition("/")[2] in _PROJECT_FILES:
+            return False
         language = languages.of_path(path)
         if language in languages.CODE and not is_housekeeping(path):
             scripts += 1

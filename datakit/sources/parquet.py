@@ -24,15 +24,18 @@ def _open(input: Input, settings: SourceSettings) -> tuple[pq.ParquetFile, Colum
 
 
 def check(input: Input, settings: SourceSettings) -> None:
-    _open(input, settings)[0].close(force=True)
+    if not streams.is_compressed(input):
+        _open(input, settings)[0].close(force=True)
 
 
 def scan(survey: Survey, settings: SourceSettings) -> Iterator[Extent | pa.RecordBatch]:
+    largest = -1 if streams.is_compressed(survey.input) else survey.largest_extent
     file, chosen = _open(survey.input, settings)
     before = 0
     for index in range(file.num_row_groups):
-        group = _extent(file, index, chosen)
-        if group.size > survey.largest_extent:
+        with streams.noticing_damage():
+            group = _extent(file, index, chosen)
+        if group.size > largest:
             yield from _read_group(survey.input, file, group, before, chosen, settings)
         elif group.rows:
             yield group

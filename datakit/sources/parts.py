@@ -16,9 +16,10 @@ import pyarrow as pa
 
 from datakit import storage
 from datakit.documents import SCHEMA
+from datakit.errors import DatakitError
 from datakit.sources import batches, files, streams
 from datakit.sources.discovery import discover
-from datakit.sources.inputs import FILE, TEXT, Extent, Input, Survey, reader_of
+from datakit.sources.inputs import FILE, TEXT, Extent, Input, Survey, gc_paused, reader_of
 from datakit.sources.settings import SourceSettings
 
 _SCAN_BYTES = 16 << 20  # Smaller inputs share a scan,
@@ -99,6 +100,7 @@ def _survey(survey: Survey, settings: SourceSettings) -> Iterator[Extent | pa.Re
         yield from batches.from_rows([batches.malformed(survey.input.name, survey.input.name, damage)])
 
 
+@gc_paused()
 def parts(
     inputs: Sequence[Input], scans: Sequence[Scan], results: Sequence[Any], settings: SourceSettings, target_bytes: int
 ) -> list[Part]:
@@ -155,7 +157,10 @@ def read(part: Part, settings: SourceSettings) -> Iterator[pa.RecordBatch]:
     for kind, items in itertools.groupby(part.items, type):
         if kind is _Span:
             for span in items:
-                yield from _read_span(span, settings)
+                try:
+                    yield from _read_span(span, settings)
+                except streams.Damaged as damage:  # Its scan found it whole.
+                    raise DatakitError(f"{span.input.name}: changed during the run, and {damage}") from None
         else:
             yield from files.read(items, settings)
 

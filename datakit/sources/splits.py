@@ -57,24 +57,27 @@ def by_card(readme: str, card: dict[str, Any], paths: Sequence[str], subset: str
     if not isinstance(listed, list) or not listed or not all(isinstance(config, dict) for config in listed):
         return None
     configs = {str(config.get("config_name", "default")): config for config in listed}
-    if subset is None:
-        marked = [name for name, config in configs.items() if config.get("default")]
-        subset = next(iter(marked or (configs if len(configs) == 1 else ["default"])))
-        if subset not in configs:
-            raise DatakitError(f"{readme}: has several configs. Choose one with --subset: {', '.join(configs)}.")
-    if subset not in configs:
-        raise DatakitError(f'{readme}: no config "{subset}" for --subset. {suggest(subset, configs)}')
-    folder = storage.join(str(configs[subset].get("data_dir") or ""), "").removeprefix("./").lstrip("/")
-    if not configs[subset].get("data_files"):
+    defaults = [name for name, config in configs.items() if config.get("default") or len(configs) == 1]
+    config = configs.get(subset or next(iter(defaults), "default"))
+    if config is None:
+        raise no_such_subset(readme, subset, list(configs))
+    folder = storage.join(str(config.get("data_dir") or ""), "").removeprefix("./").lstrip("/")
+    if not config.get("data_files"):
         inside = [path for path in paths if path.startswith(folder)]
         return dict(zip(inside, by_name([path.removeprefix(folder) for path in inside]), strict=True))
     found: dict[str, str] = {}
-    for entry in _as_list(configs[subset]["data_files"]):
+    for entry in _as_list(config["data_files"]):
         split, globs = (entry.get("split", TRAIN), entry.get("path")) if isinstance(entry, dict) else (TRAIN, entry)
         for glob in _as_list(globs):
             matches = re.compile(translate(folder + str(glob).removeprefix("./")) or "(?!)").fullmatch
             found = dict.fromkeys(filter(matches, paths), str(split)) | found
     return dict(sorted(found.items()))
+
+
+def no_such_subset(name: str, subset: str | None, known: list[str]) -> DatakitError:
+    if subset is None:
+        return DatakitError(f"{name}: has several configs. Choose one with --subset: {', '.join(known)}.")
+    return DatakitError(f'{name}: no config "{subset}" for --subset. {suggest(subset, known)}')
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -40,7 +40,16 @@ def noticing_damage(*more: type[Exception]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        bad_bytes = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, pa.ArrowInvalid, UnicodeError, *more)
+        bad_bytes = (
+            EOFError,
+            gzip.BadGzipFile,
+            zlib.error,
+            lzma.LZMAError,
+            pa.ArrowInvalid,
+            pa.ArrowNotImplementedError,
+            UnicodeError,
+            *more,
+        )
         if isinstance(error, bad_bytes) or (type(error) is OSError and error.errno is None):
             cause = " ".join(str(error).split()).rstrip(".") or "it ends early"
             raise Damaged(f"the file is truncated or damaged here ({cause}). Fetch or make it again.") from None
@@ -54,7 +63,13 @@ def locate(input: Input) -> str:
 def open_stored(input: Input) -> IO[bytes]:
     """The input's own bytes, seekable."""
     try:
-        file = storage.open_read(locate(input))
+        location = locate(input)
+        # Some file systems read 50 MB ahead, even for a look at a header.
+        file = (
+            storage.filesystem(location).open(location, "rb", block_size=8 * CHUNK)
+            if storage.is_url(location)
+            else storage.open_read(location)
+        )
     except (FileNotFoundError, PermissionError) as error:
         raise DatakitError(
             f"{input.location}: {error.strerror or 'not found'}. Make it readable, or leave it out."
@@ -153,6 +168,11 @@ def lines(stream: Iterable[bytes], limit: int) -> Iterator[bytes | None]:
         yield b"".join(held) if size <= limit else None
 
 
+def is_compressed(input: Input) -> bool:
+    with open_stored(input) as file:
+        return compression_of(file) is not None
+
+
 def has_plain_lines(input: Input) -> bool:
     """Whether the stored bytes can be cut at any line feed."""
     with open_stored(input) as file:
@@ -200,7 +220,14 @@ def byte_range(input: Input, start: int, stop: int) -> Iterator[bytes]:
 
 
 def open_arrow(input: Input, *, mapped: bool = False) -> pa.NativeFile:
-    """The stored bytes for Arrow's readers, which are faster on a file of their own."""
+    """The unpacked bytes, seekable, for Arrow's readers, which are faster on a file of their own."""
+    if is_compressed(input):
+        import tempfile
+
+        unpacked = tempfile.TemporaryFile()  # noqa: SIM115
+        unpacked.writelines(chunks(input))
+        unpacked.seek(0)
+        return pa.PythonFile(unpacked, "r")
     file = open_stored(input)
     location = locate(input)
     if storage.is_url(location):

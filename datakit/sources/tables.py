@@ -50,7 +50,7 @@ def from_arrow(
 ) -> Iterator[pa.RecordBatch]:
     """The documents of a batch that has `before` rows ahead of it in its file."""
     if settings.chat:
-        yield from from_rows(input, _chat_rows(input, batch.select(chosen.names), before, chosen, settings), settings)
+        yield from from_rows(input, _chat_rows(input, batch, before, chosen, settings), settings)
         return
     content = _as_strings(batch[chosen.text])
     if content.null_count:
@@ -118,11 +118,12 @@ def _mended(content: pa.Array, settings: SourceSettings) -> list[pa.Array]:
 def _chat_rows(
     input: Input, batch: pa.RecordBatch, before: int, chosen: Columns, settings: SourceSettings
 ) -> Iterator[Row]:
+    arrays = [(name, batch[name]) for name in chosen.names]
     for i in range(len(batch)):
         number = before + i + 1
         where = f"{input.name}:{number}"
         try:
-            record = {name: batch[name][i].as_py() for name in chosen.names}
+            record = {name: array[i].as_py(maps_as_pydicts="lossy") for name, array in arrays}
         except UnicodeError:
             yield batches.malformed(number, where, "the chat is not UTF-8. Mend or remove the row.")
         else:

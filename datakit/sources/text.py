@@ -15,9 +15,13 @@ Numbered = Iterator[tuple[int, bytes | None]]  # The line where a text starts, a
 def scan(survey: Survey, settings: SourceSettings) -> Iterator[Extent | pa.RecordBatch]:
     input, head = survey.input, _head(survey.input)
     ends_in_cr = b"\r" in head[:-1] and b"\n" not in head
-    if b"\0" not in head and settings.text_by == "line" and not ends_in_cr and streams.has_plain_lines(input):
+    # A stray NUL, as some exports leave, does not cost a whole corpus.
+    is_binary = (
+        b"\0" in head and head.count(b"\0") + head.decode(errors="replace").count("\ufffd") > 1 + len(head) // 100
+    )
+    if not is_binary and settings.text_by == "line" and not ends_in_cr and streams.has_plain_lines(input):
         yield from streams.line_extents(survey)
-    elif survey.start == 0 and b"\0" in head:
+    elif survey.start == 0 and is_binary:
         yield from batches.from_rows([batches.dropped(input.name, decoding.BINARY, None)])
     elif survey.start == 0:
         stream = (chunk.replace(b"\r", b"\n") if ends_in_cr else chunk for chunk in streams.text_chunks(input))

@@ -183,7 +183,7 @@ def test_sources_named_as_splits(tmp_path):
     sources = tmp_path / "parrot-train", tmp_path / "parrot-valid"
     assert splits(*sources) == {"parrot-train/file-1.json.gz": "train", "parrot-valid/file-1.json.gz": "valid"}
     assert column("source", *sources, split=("valid",)) == ["parrot-valid/file-1.json.gz:1"]
-    with pytest.raises(DatakitError, match='no split "vald".*"valid"'):
+    with pytest.raises(DatakitError, match=r'no split "vald".*"valid"'):
         names(*sources, split=("vald",))
 
 
@@ -234,7 +234,6 @@ def test_the_stamp_follows_the_file(tmp_path):
         ("gone/*.jsonl", {}, "no matching file"),
         ("", {"lang": ("go",)}, "no matching file for --lang go"),
         ("", {"chat": True}, "not a table"),
-        ("", {"column": "text"}, "not a table"),
         ("", {"revision": "v1"}, "--revision is for hub datasets"),
         ("", {"subset": "java"}, "--subset"),
     ],

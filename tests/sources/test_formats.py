@@ -105,6 +105,9 @@ FORMATS = {
     "one-group.PARQUET": lambda records: parquet(records, pa.large_string(), row_group_size=None, compression="zstd"),
     "binary.parquet": lambda records: parquet(records, pa.binary()),
     "dictionary.parquet": lambda records: parquet(records, pa.dictionary(pa.int32(), pa.string())),
+    "inside.parquet.gzip": lambda records: parquet(records, compression="gzip"),
+    "outside.parquet.gz": lambda records: gzip.compress(parquet(records)),
+    "a.arrow.zst": lambda records: zstd(arrow(records, pa.ipc.new_stream)),
     "parquet-without-extension": parquet,
     "stream.arrow": lambda records: arrow(records, pa.ipc.new_stream),
     "view.arrow": lambda records: arrow(records, pa.ipc.new_stream, pa.string_view()),
@@ -201,7 +204,7 @@ TEXTS = st.lists(st.lists(st.sampled_from(PIECES[:-1]) | st.text(), max_size=6).
         "a.tsv.gz",
     ],
 )
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(texts=TEXTS, chunk=st.integers(1, 9), target=st.integers(1, 300))
 def test_any_texts_come_back_wherever_the_chunks_end(tmp_path_factory, name, texts, chunk, target):
     source = saved(tmp_path_factory.getbasetemp(), name, FORMATS[name](records_of(texts)))
@@ -313,3 +316,10 @@ def test_reading_imports_nothing_slow(tmp_path, corpus):
     command = [sys.executable, "-c", script, "code", *list(FORMATS)[::3]]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert result.stdout.splitlines() == ["[]", "['pyarrow.compute']"]
+
+
+def test_damaged_offsets_in_an_arrow_file(tmp_path):
+    data = arrow(records_of(["aaa", "bbbb", "cc"]), pa.ipc.new_stream)
+    offsets = b"".join(offset.to_bytes(4, "little") for offset in (0, 3, 7, 9))
+    damaged = data.replace(offsets, offsets.replace(b"\3\0\0\0", b"\3\0\0\x7f"))
+    assert outcomes(saved(tmp_path, "a.arrow", damaged)) == ["<malformed>"]

@@ -283,3 +283,8 @@ def test_text_by_line_and_paragraph(tmp_path, save):
         ("a.txt:2", "one é\n two"),
         ("a.txt:6", "three"),
     ]
+
+
+def test_lines_of_a_folder_with_binary_and_foreign_files(tmp_path):
+    write(tmp_path, {"a.txt": "a\0\nb", "b.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "c.txt": b"\xe9\nc"})
+    assert outcomes(tmp_path, text_by="line") == ["a\0", "b", "<binary>", "<unknown_encoding>", "c"]
