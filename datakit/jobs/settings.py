@@ -19,8 +19,11 @@ class RunSettings:
     out: str | None = option(None, "The output folder or URL. Default: one under datakit-out/.", recorded=False)
     overwrite: bool = option(False, "Remove what datakit wrote there before, and start afresh.", recorded=False)
     seed: int = option(0, "Decides every random choice.")
-    workers: int | None = option(None, "How many tasks run at once. Default: all cores.", low=1, recorded=False)
+    workers: int | None = option(
+        None, "How many tasks run at once. Default: all cores. With Slurm, the jobs in an array.", low=1, recorded=False
+    )
     executor: Literal["local", "ray", "slurm"] = option("local", "Where the tasks run.", recorded=False)
+    sbatch_options: str = option("", 'For --executor slurm, such as "--partition=cpu --mem=8G".', recorded=False)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class TokenizeSettings:
         None, "What happens to a document that is longer than a row. Default: split, but drop for a chat."
     )
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
+    chat_date: str | None = option(None, "The date for a template that asks for it: 2026-12-25. Default: today.")
 
 
 _SHARED = (SourceSettings, ReadingSettings, TokenizerSettings, ExampleSettings, FilterSettings, TokenFilterSettings)
