@@ -25,7 +25,7 @@ PIECE = np.dtype(
 )
 
 # A cut inside a word costs tokens. This many are kept free for each span; cuts that cost more are drawn again.
-SPAN_MARGIN = 3
+SPAN_MARGIN = 2
 # A piece ends at a wall if there is one among this many tokens, so that its ids are also those of its text alone.
 _WALL_SEARCH = 32
 

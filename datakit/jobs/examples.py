@@ -1,6 +1,7 @@
 """Documents into examples: the stages of `infill` and `tokenize`, composed for one batch."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +36,18 @@ class Recipe:
     format: Format | None = None
     suffix: str = ""
     overflow: str = "split"
+    chat: bool = False
+    chat_date: str | None = None
+
+
+class Maker(Protocol):
+    labels: bool
+
+    def screen(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Mark the documents that can be dropped without tokenizing them."""
+
+    def make(self, batch: pa.RecordBatch, ledger: Ledger) -> Examples:
+        """The examples of documents that have passed `screen`. Settles those documents in the ledger."""
 
 
 class TextMaker:
@@ -51,11 +64,9 @@ class TextMaker:
             self._rules = splitting.plain_rules(room, shortest_tail=int(recipe.overflow == "split"))
 
     def screen(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Mark the documents that can be dropped without tokenizing them."""
         return filter_documents(batch, self._recipe.filters)
 
     def make(self, batch: pa.RecordBatch, ledger: Ledger) -> Examples:
-        """The examples of a batch that has passed `screen`. Settles its documents in the ledger."""
         recipe = self._recipe
         texts = _with_suffix(from_column(batch["content"]), recipe.suffix)
         tokens = self._encoder.tokenize(texts)

@@ -11,6 +11,7 @@ from datakit import documents, storage
 from datakit.shards.manifest import DROPPED
 
 DROPPED_SCHEMA = pa.schema([documents.SCHEMA.field(name) for name in ("source", "reason", "detail")])
+_EXCERPT = 200  # Characters.
 
 
 class Ledger:
@@ -30,8 +31,8 @@ class Ledger:
         self.add("documents.kept", kept.sum())
         self.add("documents.repaired", batch["repaired"].true_count)
         if not kept.all():
-            dropped = documents.select(batch.select(DROPPED_SCHEMA.names), ~kept)
-            self._dropped.append(dropped)
+            dropped = documents.select(batch, ~kept)
+            self._dropped.append(_listing(dropped))
             self.counts.update(f"documents.dropped.{reason}" for reason in dropped["reason"].to_pylist())
 
     def keep(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -48,6 +49,15 @@ class Ledger:
                 for batch in self._dropped:
                     writer.write_batch(batch)
         return {"counts": dict(self.counts), "dropped": path.rpartition("/")[2] if self._dropped else None}
+
+
+def _listing(dropped: pa.RecordBatch) -> pa.RecordBatch:
+    """Where no stage gave a detail, the start of the text is it. The copy keeps no large batch alive."""
+    import pyarrow.compute as pc
+
+    details = pc.coalesce(dropped["detail"], pc.utf8_slice_codeunits(dropped["content"], 0, _EXCERPT))
+    columns = [pa.concat_arrays([column]) for column in (dropped["source"], dropped["reason"], details)]
+    return pa.RecordBatch.from_arrays(columns, schema=DROPPED_SCHEMA)
 
 
 def read_dropped(folder: str, results: Iterable[Mapping[str, Any]]) -> Iterator[pa.RecordBatch]:

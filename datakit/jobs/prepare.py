@@ -15,7 +15,8 @@ from datakit.filters.settings import FilterSettings, TokenFilterSettings
 from datakit.infilling import formats
 from datakit.infilling.settings import InfillSettings
 from datakit.jobs import ledger as accounts
-from datakit.jobs.examples import Recipe, TextMaker
+from datakit.jobs.chats import ChatMaker, settle_template
+from datakit.jobs.examples import Maker, Recipe, TextMaker
 from datakit.jobs.finishing import describe_tokens
 from datakit.jobs.folder import Identity
 from datakit.jobs.reading import Corpus, Paths, Portion
@@ -86,7 +87,10 @@ def _prepare(
         recipe = dataclasses.replace(recipe, format=format)
         infilling = dataclasses.replace(infilling, format=infilling.format or format.name)
     elif plain:
-        recipe = dataclasses.replace(recipe, suffix=plain.suffix, overflow=str(plain.overflow))
+        plain = settle_template(plain, source.chat, choice.tokenizer, config, None if running.overwrite else out)
+        recipe = dataclasses.replace(
+            recipe, suffix=plain.suffix, overflow=str(plain.overflow), chat=source.chat, chat_date=plain.chat_date
+        )
     sentinels = format.sentinels if format else []
     tokenizer, described = tokenizing.prepare(choice.tokenizer, spec, config, sentinels, formats.all_sentinels())
     described_formats = [format.describe()] if format else []
@@ -102,7 +106,7 @@ def _prepare(
         },
     )
     encoder = Encoder(tokenizer, choice.engine)
-    maker = TextMaker(encoder, recipe)  # Now, so that settings that cannot work are refused before anything is written.
+    maker = _maker(encoder, recipe)  # Now, so that settings that cannot work are refused before anything is written.
 
     def work(run: Run) -> Manifest:
         tokenizer.save(storage.join(run.out, TOKENIZER))
@@ -135,7 +139,11 @@ def _prepare(
     return run_job(out, running, identity, work)
 
 
-def _rehearse(encoder: Encoder, maker: TextMaker, portions: list[Portion]) -> None:
+def _maker(encoder: Encoder, recipe: Recipe) -> Maker:
+    return ChatMaker(encoder, recipe) if recipe.chat else TextMaker(encoder, recipe)
+
+
+def _rehearse(encoder: Encoder, maker: Maker, portions: list[Portion]) -> None:
     """Try the engine on real data, and load the kernels once, for forked workers to inherit."""
     batch = next((batch for portion in portions[:1] for batch in portion.read()), None)
     if batch is None:
@@ -148,7 +156,7 @@ def _rehearse(encoder: Encoder, maker: TextMaker, portions: list[Portion]) -> No
 
 
 # This process's encoder and maker, kept from task to task: the engine's cache of words is worth much.
-_loaded: dict[tuple[Any, ...], tuple[Encoder, TextMaker]] = {}
+_loaded: dict[tuple[Any, ...], tuple[Encoder, Maker]] = {}
 
 
 @dataclass(frozen=True)
@@ -170,7 +178,7 @@ class _Job:
             tokenizer = tokenizing.Tokenizer.load(storage.join(self.out, TOKENIZER))
             encoder = Encoder(tokenizer, "auto" if self.engine == "gigatoken" else "tokenizers")
             _loaded.clear()
-            _loaded[self.key] = encoder, TextMaker(encoder, self.recipe)
+            _loaded[self.key] = encoder, _maker(encoder, self.recipe)
         encoder, maker = _loaded[self.key]
         ledger = accounts.Ledger()
         held: dict[str, list[Examples]] = {}

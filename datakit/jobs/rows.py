@@ -50,7 +50,7 @@ class Packer:
         lengths = np.concatenate([examples.ids.lengths for examples in window])
         left, shards, leftovers = np.ones(len(lengths), bool), [], []
         if lengths.sum() >= _SMALL_TOKENS:
-            plan = planning.best_fit(lengths, self.seq_len, self.seed, most_free=self.seq_len // 256)
+            plan = planning.best_fit(lengths, self.seq_len, self.seed, most_free=self.seq_len // 512)
             left[plan.examples] = False
             shards = self._write(window, plan, split, number)
         if left.any():

@@ -1,6 +1,7 @@
 """What a tokenizer.json implies: the bytes that each id spells, an implicit leading space, and its walls."""
 
 import re
+import string
 from typing import Any
 
 import numpy as np
@@ -86,12 +87,16 @@ def find_walls(spec: Json, spelled: Ragged) -> NDArray[np.bool_]:
     """`Tokens.walls` for a config that the guard knows. Walls stand only between ASCII bytes."""
     walls = np.zeros((256, 256), bool)
     if is_byte_level(spec):
-        # Every known split pattern ends a word at these places, and none looks behind or across them.
-        kinds = {name: [b for b in range(128) if getattr(bytes([b]), name)()] for name in ("isalpha", "isdigit")}
-        for members in kinds.values():
-            walls[members, :128] = True
-            walls[np.ix_(members, [*members, ord("'")])] = False
-        walls[33:127, ord(" ")] = True
+        # The split pattern always ends a word at these places, and looks neither behind nor across them.
+        letters, digits, signs, spaces = (
+            list(kind.encode()) for kind in (string.ascii_letters, string.digits, string.punctuation, string.whitespace)
+        )
+        walls[np.ix_(letters, digits + signs + spaces)] = True
+        walls[np.ix_(digits, letters + signs + spaces)] = True
+        walls[np.ix_(signs, [*digits, ord(" ")])] = True
+        if steps(spec["pre_tokenizer"])[-1].get("use_regex", True):  # GPT-2's pattern joins a sign to nothing else,
+            walls[np.ix_(signs, letters + spaces)] = True
+            walls[ord("'"), letters] = False  # but for contractions.
         spanning = from_texts(token["content"] for token in spec["added_tokens"] if not token["special"])
     else:
         # There is no split pattern, but no merge can cross two bytes that are neighbours in no token.

@@ -7,7 +7,7 @@ from datakit.errors import DatakitError
 from datakit.kernels import Array, kernel
 from datakit.ragged import Ragged, from_texts, replace_items
 from datakit.tokenization import anatomy, guard
-from datakit.tokenization.engines import Engine, Gigatoken, Reference
+from datakit.tokenization.engines import Engine, Gigatoken, Reference, encode_with_starts
 from datakit.tokenization.tokenizer import Tokenizer
 from datakit.tokens import Tokens
 
@@ -96,12 +96,15 @@ class Encoder:
             return self.tokenizer.reference.decode(ids.tolist(), skip_special_tokens=False).encode()
         return take(self.spellings, ids).values.tobytes()
 
-    def tokenize(self, texts: Ragged, ids: Ragged | None = None) -> Tokens:
-        """Tokenize whole documents, or place the `ids` that they already have."""
-        if self.spellings is None:
-            ids, starts = self._references[0].encode_with_starts(texts)
-            return Tokens(texts, ids, starts, np.zeros(texts.size, bool), self.walls, self.leading_space)
-        ids = self.encode(texts) if ids is None else ids
+    def tokenize(self, texts: Ragged, follows_cut: Array | bool = False) -> Tokens:
+        """As `encode`, with each token's place in the text."""
+        if self.spellings is not None:
+            return self._placed(texts, self.encode(texts, follows_cut))
+        references = [self._references[-1 if follows else 0] for follows in np.broadcast_to(follows_cut, texts.size)]
+        ids, starts = encode_with_starts(texts, references)
+        return Tokens(texts, ids, starts, np.zeros(texts.size, bool), self.walls, self.leading_space)
+
+    def _placed(self, texts: Ragged, ids: Ragged) -> Tokens:
         starts, surplus = self._place(texts, ids)
         doubtful = (surplus != 0) & ((surplus != 1) | (not self.leading_space))
         if self._may_respell:  # A normalizer can change a text and keep its length.
@@ -136,7 +139,7 @@ class Encoder:
             ids, whole = self.encode_fragments(runs, np.arange(runs.size) > 0)
             if whole.all():
                 redone[i] = ids.values
-        return self.tokenize(tokens.texts, replace_items(tokens.ids, redone))._replace(changed=tokens.changed)
+        return self._placed(tokens.texts, replace_items(tokens.ids, redone))._replace(changed=tokens.changed)
 
     def _place(self, texts: Ragged, ids: Ragged) -> tuple[Array, Array]:
         starts, surplus = np.empty(len(ids.values) + 1, np.int32), np.empty(texts.size, np.int64)

@@ -30,23 +30,9 @@ class Reference:
         self._controls = frozenset(tokenizer.special_ids)
 
     def encode(self, texts: Ragged) -> Ragged:
-        return _ragged([self._encode(texts.text(i), False)[0] for i in range(texts.size)], np.uint32)
+        return _ragged([self.encode_one(texts.text(i), False)[0] for i in range(texts.size)], np.uint32)
 
-    def encode_with_starts(self, texts: Ragged) -> tuple[Ragged, Array]:
-        """The ids, and `Tokens.starts` for tokenizers whose ids do not spell the text."""
-        ids, starts = [], []
-        for i in range(texts.size):
-            found, spans = self._encode(texts.text(i), True)
-            ids.append(found)
-            if found:
-                first, last = np.array(spans).T
-                # A token that shares a character with the one before it is no place for a cut: it gets no new start.
-                first[1:][first[1:] < np.maximum.accumulate(last)[:-1]] = first[0] = 0
-                characters = np.append(np.flatnonzero(texts.item(i) & 0xC0 != 0x80), len(texts.item(i)))
-                starts.append(texts.offsets[i] + characters[np.maximum.accumulate(first)])
-        return _ragged(ids, np.uint32), np.concatenate([*starts, texts.offsets[-1:]]).astype(np.int32)
-
-    def _encode(self, text: str, with_spans: bool) -> tuple[list[int], list[tuple[int, int]]]:
+    def encode_one(self, text: str, with_spans: bool) -> tuple[list[int], list[tuple[int, int]]]:
         reference = self._tokenizer.reference
         encoding = reference.encode(text, add_special_tokens=False)
         ids = encoding.ids
@@ -58,6 +44,21 @@ class Reference:
             spelled = [t.id for char in name for t in reference.model.tokenize(char)] if i in self._controls else [i]
             pairs += [(each, span) for each in spelled]
         return [each for each, _ in pairs], [span for _, span in pairs]
+
+
+def encode_with_starts(texts: Ragged, references: list[Reference]) -> tuple[Ragged, Array]:
+    """Each text's ids from its reference, and `Tokens.starts`: for tokenizers whose ids do not spell the text."""
+    ids, starts = [], []
+    for i, reference in enumerate(references):
+        found, spans = reference.encode_one(texts.text(i), True)
+        ids.append(found)
+        if found:
+            first, last = np.array(spans).T
+            # A token that shares a character with the one before it is no place for a cut: it gets no new start.
+            first[1:][first[1:] < np.maximum.accumulate(last)[:-1]] = first[0] = 0
+            characters = np.append(np.flatnonzero(texts.item(i) & 0xC0 != 0x80), len(texts.item(i)))
+            starts.append(texts.offsets[i] + characters[np.maximum.accumulate(first)])
+    return _ragged(ids, np.uint32), np.concatenate([*starts, texts.offsets[-1:]]).astype(np.int32)
 
 
 class Gigatoken:

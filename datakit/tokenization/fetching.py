@@ -1,5 +1,6 @@
 """Finding a tokenizer's files by name: built in, local or on the hub."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ _WAYS = "Give --tokenizer codegen25, a hub name such as bigcode/starcoder2-3b, a
 def fetch(name: str) -> tuple[Json, Json]:
     """The parsed tokenizer.json, and the tokenizer's config with its special tokens and chat template."""
     if name == "codegen25":
-        spec = _parse(_from_hub(codegen25.BASE, _FILES[:1])["tokenizer.json"])
+        if not (files := _from_hub(codegen25.BASE, _FILES[:1])):
+            raise DatakitError(f"codegen25 is built from {codegen25.BASE}, which this hub does not have. {_WAYS}")
+        spec = _parse(files["tokenizer.json"])
         codegen25.extend_gpt2(spec)
         return spec, {"eos_token": "<|endoftext|>"}
     path = Path(name).expanduser()
@@ -57,25 +60,27 @@ def _parse(path: Path) -> Json:
 
 
 def _from_hub(repository: str, names: tuple[str, ...]) -> dict[str, Path]:
-    """Those of `names` that the repository has. The hub's cache is asked first, so later runs need no network."""
+    """Those of `names` that the repository has. What the hub's cache knows is not asked again."""
     from huggingface_hub import constants
 
     # Read directly, because importing the hub's download code takes longer than a small run's own work.
     cache = Path(constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
-    commit = (cache / "refs/main").read_text().strip() if (cache / "refs/main").is_file() else "none"
     files = {}
     for name in names:
+        commit = (cache / "refs/main").read_text().strip() if (cache / "refs/main").is_file() else "none"
         if (cached := cache / "snapshots" / commit / name).is_file():
             files[name] = cached
-        elif not (cache / ".no_exist" / commit / name).exists():
-            # A mirror may not say which files are absent. With the main files at hand, the others are not asked for.
-            if len(files) < 2 or not all(file.is_relative_to(cache / "snapshots" / commit) for file in files.values()):
-                if downloaded := _download(repository, name, optional=bool(files)):
-                    files[name] = downloaded
+        elif not (absent := cache / ".no_exist" / commit / name).exists():
+            if downloaded := _download(repository, name, trust_cache=bool(files) and constants.HF_HUB_OFFLINE):
+                files[name] = downloaded
+            elif files and not constants.HF_HUB_OFFLINE:
+                with contextlib.suppress(OSError):  # The hub's client notes this itself, but not behind every mirror.
+                    absent.parent.mkdir(parents=True, exist_ok=True)
+                    absent.touch()
     return files
 
 
-def _download(repository: str, name: str, optional: bool) -> Path | None:
+def _download(repository: str, name: str, trust_cache: bool) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
     try:
@@ -84,8 +89,8 @@ def _download(repository: str, name: str, optional: bool) -> Path | None:
         cause = "is gated on the hub. Accept its terms there, then run `hf auth login`."
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = f"is neither a local path nor on the hub (a private one needs `hf auth login`). {_WAYS}"
-    except errors.LocalEntryNotFoundError:
-        if optional:
+    except errors.LocalEntryNotFoundError as error:
+        if trust_cache or getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
             return None
         cause = (
             "is not in the local cache, and the hub cannot be reached or does not serve it. "
