@@ -1,0 +1,22 @@
+"""`datakit clean`."""
+
+from typing import Any
+
+import datakit
+from datakit import settings
+from datakit.cli.making import Sources
+from datakit.cli.options import given, with_settings
+from datakit.inspecting.summary import summary
+from datakit.jobs.clean_settings import CLEAN, CLEAN_OUT
+
+
+@with_settings(CLEAN, without=["chat"])
+def clean(sources: Sources = None, **flags: Any) -> None:
+    """Filter, deduplicate, decontaminate and redact documents, and write those that are kept as Parquet."""
+    manifest = datakit.clean(sources or [], **given(flags))
+    text = summary(settings.resolve(CLEAN, given(flags)).get("out") or CLEAN_OUT, manifest)
+    print(text)
+    if redacted := manifest["counts"].get("redacted"):
+        found = ", ".join(f"{count:,} {kind}" for kind, count in redacted.items())
+        width = len(text) - len(text.removeprefix("output").lstrip(" "))
+        print(f"{'redacted':<{width}}{found} in {manifest['counts']['documents']['redacted']:,} documents")
