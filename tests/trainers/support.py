@@ -277,3 +277,13 @@ ENDLESS = {"steps": 100_000, "schedule": "constant", "lr": 1e-3, "final_lr": 1e-
 
 def saved_steps(out):
     return sorted(int(path.name.removeprefix("step-")) for path in Path(out).glob("checkpoints/step-*"))
+
+
+def prepare_recipe(name, *extra):
+    """Run the `datakit` commands on a recipe's page in the current folder, with `extra` words after each."""
+    page = (Path(__file__).parents[2] / "docs/recipes" / f"{name}.md").read_text().replace("\\\n", " ")
+    commands = [line for line in page.splitlines() if line.startswith("datakit ")]
+    assert commands
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    for command in commands:
+        subprocess.run(["bash", "-c", f'{command} "$@"', "bash", *extra], check=True, env=os.environ | {"PATH": path})
