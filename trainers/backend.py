@@ -23,6 +23,9 @@ class Backend(ABC):
     data_size = 1
     dry_run_steps = 0  # If set, run only so many steps and one validation, believe no number, and write nothing.
 
+    def check(self, blueprint: Blueprint) -> None:  # noqa: B027
+        """Refuse a model that this stack cannot run. Nothing has been written yet."""
+
     @abstractmethod
     def build(self, blueprint: Blueprint) -> None:
         """Make the model and the optimizer."""

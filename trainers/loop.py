@@ -56,6 +56,7 @@ class _Run:
                 require(module, extra)
         self.data = Data(settings, backend.data_rank, backend.data_size)
         self.blueprint = plan_model(settings, self.data.output)
+        backend.check(self.blueprint)
         self.steps = total_steps(settings, self.data.train.rows)
         self.folder = RunFolder(settings.out)
         self.identity = {"trainer": backend.name, **recorded(settings)}

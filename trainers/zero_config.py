@@ -32,7 +32,7 @@ def deepspeed_config(settings: ZeroSettings, world_size: int, hidden_size: int, 
     micro = min(settings.micro_batch_size, rows)
     accumulation = math.ceil(rows / micro)
     # The loop works by these values, so a JSON that says otherwise is refused. Each has the flag that sets it.
-    fixed = {
+    fixed: dict[str, tuple[Any, str]] = {
         "train_micro_batch_size_per_gpu": (micro, "--micro-batch-size"),
         "gradient_accumulation_steps": (accumulation, "--global-batch-size"),
         "train_batch_size": (micro * accumulation * world_size, "--global-batch-size"),

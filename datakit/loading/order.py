@@ -6,6 +6,7 @@ It is all arithmetic on the place, so there is no index in memory and any place 
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def whole_shares(weights: Sequence[float]) -> list[int]:
 
 
 @kernel
-def permute(index: int, size: int, key: np.uint64) -> int:
+def permute(index: Any, size: int, key: np.uint64) -> int:
     """The image of `index` under a keyed permutation of range(size).
 
     A Feistel network permutes the next power of four, and is applied again until the result is in range.

@@ -86,7 +86,7 @@ def _pointer(context: Any, address: Any) -> Any:
 
 
 @kernel
-def _item(line: Array, column: int, row: int, width: int) -> tuple[int, int]:
+def _item(line: Array, column: int, row: int, width: int) -> tuple[Any, Any]:
     """The address and the length of one row's list. The length is -1 if its offsets lie outside the column."""
     offsets = numba.carray(_pointer(line[column] + 4 * row), 2, np.int32)
     start, stop = np.int64(offsets[0]), np.int64(offsets[1])
