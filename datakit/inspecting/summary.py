@@ -1,5 +1,6 @@
 """The closing summary of a run, from its manifest."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from datakit.errors import printable
@@ -63,6 +64,14 @@ def _token_lines(manifest: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def summary(folder: str, manifest: dict[str, Any]) -> str:
-    lines = [("output", folder), *summary_lines(manifest)]
+    return aligned([("output", folder), *summary_lines(manifest)])
+
+
+def aligned(lines: Sequence[tuple[str, str]]) -> str:
     width = max(len(label) for label, _ in lines)
-    return printable("\n".join(f"{label:<{width}}  {text}" for label, text in lines))
+    return "\n".join(one_line(f"{label:<{width}}  {text}") for label, text in lines)
+
+
+def one_line(text: str) -> str:
+    """A name may hold a line break, and must not start a line of its own."""
+    return printable(text).replace("\n", "\\n")
