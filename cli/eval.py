@@ -16,7 +16,7 @@ from datakit.trainers.evaluation_settings import EVAL
 @with_settings(EVAL, without=["chat", "task_bytes"])
 def eval(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, or a folder such as a run's OUT/final.")],
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Held-out code, as `infill` takes it.")],
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE", help="Held-out code, as `infill` takes it.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     predictions: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write each mask and the model's answer as JSON Lines.")
