@@ -1,0 +1,121 @@
+"""`infill_prompt`: what an infill example holds before its middle, for use at inference."""
+
+import functools
+import os
+from typing import Literal
+
+from datakit import storage
+from datakit.errors import UsageError
+from datakit.infilling import formats
+from datakit.infilling.formats import Format
+from datakit.shards.manifest import MANIFEST, TOKENIZER, open_output
+from datakit.tokenization import anatomy
+from datakit.tokenization.engines import Reference
+from datakit.tokenization.fetching import fetch
+from datakit.tokenization.tokenizer import Tokenizer, prepare, vocabulary
+
+_PREFIX, _MIDDLE, _SUFFIX = range(3)
+
+
+def infill_prompt(
+    prefix: str,
+    suffix: str,
+    *,
+    tokenizer: str | os.PathLike[str] = "codegen25",
+    format: str | os.PathLike[str] | None = None,
+    order: Literal["psm", "spm"] = "psm",
+) -> list[int]:
+    """The ids after which a model writes the text between `prefix` and `suffix`: those that it saw in training.
+
+    `tokenizer` and `format` are as for `datakit infill`. An output folder as `tokenizer` supplies both.
+    """
+    name, own = os.fspath(tokenizer), None if format is None else os.fspath(format)
+    stamps = [_stamp(path) for path in (name, f"{name}/{MANIFEST}", f"{name}/tokenizer.json", own or "")]
+    return _cached(name, own, *stamps).prompt(prefix, suffix, order)
+
+
+@functools.lru_cache(maxsize=4)
+def _cached(tokenizer: str, format: str | None, *_stamps: object) -> "Prompter":
+    return Prompter(tokenizer, format)
+
+
+def _stamp(path: str) -> object:
+    """Changes when a local file is replaced, so that a long-lived process never serves its old contents."""
+    if not os.path.isfile(path):
+        return None
+    status = os.stat(path)
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+class Prompter:
+    """`added` lists the sentinels that the tokenizer lacked. They have the ids that `datakit infill` gives them."""
+
+    def __init__(self, tokenizer: str, format: str | None = None) -> None:
+        chosen = formats.named_format(format) if format else None
+        if _is_output(tokenizer):
+            output = open_output(tokenizer)
+            saved = Tokenizer.load(output.path(TOKENIZER))
+            spec, config = saved.spec, saved.config
+            chosen = _trained_format(tokenizer, [Format(**each) for each in output.manifest["formats"]], chosen)
+        else:
+            spec, config = fetch(tokenizer)
+        self.format = chosen or formats.default_format(vocabulary(spec))
+        self.tokenizer, described = prepare(tokenizer, spec, config, self.format.sentinels, formats.all_sentinels())
+        self.added: list[str] = described["added"]
+        quiet = anatomy.without_leading_space(self.tokenizer.spec)
+        self._opening = Reference(self.tokenizer)
+        self._following = Reference(Tokenizer(quiet, self.tokenizer.config)) if quiet else self._opening
+
+    def encode(self, text: str, follows_cut: bool = True) -> list[int]:
+        """The ids of a middle or a suffix; or of a prefix, which follows no cut."""
+        if not isinstance(text, str):
+            raise UsageError(f"A prompt is made of text, not of {type(text).__name__}. Decode it first.")
+        try:
+            text.encode()
+        except UnicodeEncodeError:  # As sources are repaired.
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return (self._following if follows_cut else self._opening).encode_one(text, False)[0]
+
+    def prompt(self, prefix: str, suffix: str, order: str = "psm") -> list[int]:
+        layout = self._layout(order)
+        before = layout[: layout.index(_MIDDLE)]
+        if _PREFIX not in before or _SUFFIX not in before:
+            raise UsageError(f"The format {self.format.name} writes the middle too early for a prompt. Move it last.")
+        texts = {_PREFIX: self.encode(prefix, follows_cut=False), _SUFFIX: self.encode(suffix)}
+        ids = [] if self.tokenizer.bos_id is None else [self.tokenizer.bos_id]
+        for item in before:
+            ids += [self.tokenizer.vocab[item]] if isinstance(item, str) else texts[item]
+        return ids
+
+    def ending(self, order: str = "psm") -> list[int]:
+        """The ids that follow the middle in training, up to end-of-text. The first tells that the model is done."""
+        layout = self._layout(order)
+        after = layout[layout.index(_MIDDLE) + 1 :]
+        return [*(self.tokenizer.vocab[item] for item in after if isinstance(item, str)), self.tokenizer.eos_id]
+
+    def _layout(self, order: str) -> list[str | int]:
+        if order not in ("psm", "spm"):
+            raise UsageError(f'order cannot be "{order}". Give "psm" or "spm".')
+        if order == "spm" and not self.format.spm:
+            raise UsageError(f'The format {self.format.name} has one order only. Leave out order="spm".')
+        return self.format.layout(getattr(self.format, order), 1)
+
+
+def _is_output(name: str) -> bool:
+    """A model's folder may have a manifest of its own kind."""
+    folder = storage.normalize(name)
+    return storage.is_url(name) or all(storage.exists(storage.join(folder, each)) for each in (MANIFEST, TOKENIZER))
+
+
+def _trained_format(folder: str, trained: list[Format], chosen: Format | None) -> Format:
+    names = ", ".join(format.name for format in trained)
+    if not trained:
+        raise UsageError(f"{folder}: holds no infill examples. Name an output of `datakit infill`, or a tokenizer.")
+    if chosen is None:
+        if len(trained) > 1:
+            raise UsageError(f"{folder}: was packed from several formats ({names}). Choose one with `format`.")
+        return trained[0]
+    for format in trained:
+        if format.name == chosen.name and format.layout(format.psm, 1) == chosen.layout(chosen.psm, 1):
+            return format
+    raise UsageError(f"{folder}: was made in the format {names}, not {chosen.name}. Leave out `format`.")
