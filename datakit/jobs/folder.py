@@ -4,19 +4,23 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
 from datakit import storage
 from datakit.errors import DatakitError
-from datakit.jobs.lock import LOCK
+from datakit.jobs.lock import is_lock_file
 from datakit.settings import flag
-from datakit.shards.manifest import DROPPED, MANIFEST, TOKENIZER, WORK, open_output
+from datakit.shards.manifest import DROPPED, MANIFEST, TOKENIZER, WORK, Shard, open_output
 from datakit.tokenization.settings import SAVED_FILES
 
 IDENTITY = "run.json"
 RECEIPTS = "receipts"
+_KINDS = ("examples", "packed", "documents")
+_CLUTTER = (".DS_Store", ".gitkeep", "lost+found")  # A folder with only these counts as empty.
 _SPLIT_FILES = re.compile(r"data-\d{5,}\.(arrow|parquet)|state\.json|dataset_info\.json")
 
 
@@ -67,7 +71,7 @@ def check_ownership(out: str) -> None:
     """Refuse a folder with someone else's files, with --overwrite too."""
     if not storage.is_url(out) and os.path.lexists(out) and not os.path.isdir(out):
         raise DatakitError(f"{out}: is a file, not a folder. Choose another --out.")
-    names = storage.list_names(out)
+    names = [name for name in storage.list_names(out) if name not in _CLUTTER]
     if names and WORK not in names and saved_identity(out) is None and not _finished_splits(out):
         listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
         raise DatakitError(f"{out}: holds files that datakit did not write ({listed}). Choose a new or empty --out.")
@@ -75,29 +79,53 @@ def check_ownership(out: str) -> None:
 
 def _finished_splits(out: str) -> list[str]:
     try:
-        return open_output(out, ("examples", "packed", "documents")).splits
+        return open_output(out, _KINDS).splits
+    except storage.StorageError:
+        raise
     except DatakitError:
         return []
 
 
+def lost_shards(out: str, shards: Sequence[Shard]) -> set[str]:
+    """The files of those shards that are missing, or of another size."""
+    found = {
+        f"{parent}/{name}": size
+        for parent in {shard["file"].rpartition("/")[0] for shard in shards}
+        for name, size in storage.sizes(storage.join(out, parent)).items()
+    }
+    return {shard["file"] for shard in shards if found.get(shard["file"]) != shard["bytes"]}
+
+
+def whole_manifest(out: str) -> dict[str, Any]:
+    manifest = open_output(out, _KINDS).manifest
+    if lost := lost_shards(out, manifest["shards"]):
+        raise DatakitError(
+            f"{storage.join(out, min(lost))}: is missing or has another size than when it was written. "
+            "Add --overwrite to make the output again."
+        )
+    return manifest
+
+
 def sweep(out: str, splits: list[str]) -> None:
-    """Remove the half-written files of killed tasks."""
-    for folder in (out, *(storage.join(out, name) for name in (TOKENIZER, *splits))):
+    """Remove the half-written files of killed tasks. An object store never shows any."""
+    if storage.is_url(out):
+        return
+    scratch = [folder for folder, _, _ in os.walk(storage.join(out, WORK))]
+    for folder in (out, *(storage.join(out, name) for name in (TOKENIZER, *splits)), *scratch):
         for name in storage.list_names(folder):
-            if name.endswith(storage.TEMPORARY):
+            if name.endswith(storage.TEMPORARY) and not is_lock_file(name):
                 storage.remove(storage.join(folder, name))
 
 
 def clear(out: str) -> None:
     """Remove what datakit wrote, and nothing else. After each step the folder is a valid unfinished run."""
-    earlier = saved_identity(out)
-    splits = [
-        name for name in (earlier.splits if earlier else _finished_splits(out)) if name in storage.list_names(out)
-    ]
-    for name in (MANIFEST, "dataset_dict.json", DROPPED, storage.join(WORK, RECEIPTS)):
+    earlier, present = saved_identity(out), storage.list_names(out)
+    splits = [name for name in (earlier.splits if earlier else _finished_splits(out)) if name in present]
+    if splits and not earlier:  # Only the manifest names them, and it goes first.
+        Identity("--overwrite", {}, {}, splits).save(out)
+    for name in (MANIFEST, "dataset_dict.json", DROPPED):
         storage.remove(storage.join(out, name))
-    for name in set(storage.list_names(storage.join(out, WORK))) - {LOCK}:
-        storage.remove(storage.join(out, WORK, name))
+    clear_work(out)
     sweep(out, splits)
     for folder in (TOKENIZER, *splits):
         for name in storage.list_names(storage.join(out, folder)):
@@ -108,10 +136,23 @@ def clear(out: str) -> None:
     storage.remove(storage.join(out, IDENTITY))
 
 
-def missing_folders(out: str) -> list[str]:
-    """The folders that writing to `out` would create, innermost first."""
+def clear_work(out: str) -> None:
+    """Remove the receipts, and then the scratch files that they vouch for."""
+    for name in sorted(storage.list_names(storage.join(out, WORK)), key=lambda name: name != RECEIPTS):
+        if not is_lock_file(name):
+            storage.remove(storage.join(out, WORK, name))
+
+
+@contextlib.contextmanager
+def removing_if_empty(out: str) -> Iterator[None]:
+    """A run that fails before it has anything to keep leaves no new folder behind."""
     missing = []
     while out and not storage.is_url(out) and not os.path.exists(out):
         missing.append(out)
         out = os.path.dirname(out)
-    return missing
+    try:
+        yield
+    finally:
+        for path in missing:
+            with contextlib.suppress(OSError):
+                os.rmdir(path)

@@ -2,24 +2,32 @@
 
 import contextlib
 import dataclasses
-import errno
+import json
 import logging
 import os
+import signal
+import threading
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from datakit import storage
-from datakit.errors import DatakitError
-from datakit.jobs import folder, local
+from datakit.errors import DatakitError, UsageError
+from datakit.jobs import folder
+from datakit.jobs.executors import slurm
+from datakit.jobs.executors.local import Local
 from datakit.jobs.folder import RECEIPTS, Identity
 from datakit.jobs.lock import locked
 from datakit.jobs.progress import progress
 from datakit.jobs.settings import RunSettings
-from datakit.jobs.tasks import Task
+from datakit.jobs.tasks import Executor, Stopped, Task, check_claim
 from datakit.shards.manifest import MANIFEST, WORK, write_manifest
 
 Manifest = dict[str, Any]
 log = logging.getLogger("datakit")
+
+_CHEAP_SCAN = 256 << 20  # Bytes of input that take only moments to scan again.
 
 
 class NothingToKeep(DatakitError):
@@ -27,56 +35,98 @@ class NothingToKeep(DatakitError):
 
 
 class Run:
-    def __init__(self, out: str, settings: RunSettings) -> None:
-        self.out = out if storage.is_url(out) else os.path.abspath(out)  # Tasks may run in other folders.
-        self.settings = settings
+    def __init__(self, out: str, settings: RunSettings, executor: Executor, claim: str) -> None:
+        self.out, self.settings = out, settings
+        self._executor, self._claim = executor, claim
+        self._scanned = 0
 
     def scratch(self, *names: str) -> str:
         """A path for a file that lasts until the run has finished."""
         return storage.join(self.out, WORK, *names)
 
     def stage(self, name: str, tasks: Sequence[Task]) -> list[Any]:
-        """The results of these tasks, in order. Only those without a receipt run."""
-        receipts = set(storage.list_names(self.scratch(RECEIPTS, name)))
-        tasks = [dataclasses.replace(t, receipt=self.scratch(RECEIPTS, name, f"{i}.json")) for i, t in enumerate(tasks)]
-        results = {i: storage.read_json(task.receipt) for i, task in enumerate(tasks) if f"{i}.json" in receipts}
-        pending = [i for i in range(len(tasks)) if i not in results or not self._intact(results[i])]
-        if pending:
-            if len(pending) < len(tasks):
-                log.info("Resuming: %d of %d %s tasks are done.", len(tasks) - len(pending), len(tasks), name)
-            total = sum(task.size for task in tasks)
-            with (
-                progress(name, total, total - sum(tasks[i].size for i in pending)) as advance,
-                contextlib.closing(self._execute([tasks[i] for i in pending])) as finished,
-            ):
-                for position, result in finished:
-                    results[pending[position]] = result
-                    advance(tasks[pending[position]].size)
+        """The results of these tasks, in order and as JSON gives them back. Only those without a receipt run."""
+        # A receipt's name tells how the work was divided, so that it never vouches for another task of its number.
+        ending = f".{zlib.crc32(repr([int(task.size) for task in tasks]).encode()):08x}.json"
+        tasks = [
+            dataclasses.replace(task, receipt=self.scratch(RECEIPTS, name, f"{i}{ending}"), claim=self._claim)
+            for i, task in enumerate(tasks)
+        ]
+        results = self._earlier_results(name, ending)
+        pending = [i for i in range(len(tasks)) if i not in results]
+        if pending and results:
+            log.info("Resuming: %d of %d %s tasks are done.", len(results), len(tasks), name)
+        try:
+            if pending:
+                with progress(name, sum(task.size for task in tasks), sum(tasks[i].size for i in results)) as advance:
+
+                    def finished(position: int, receipt: bytes) -> None:
+                        results[pending[position]] = json.loads(receipt)
+                        advance(tasks[pending[position]].size)
+
+                    self._executor.execute(name, [tasks[i] for i in pending], finished)
+        finally:
+            if name == "scan":
+                self._scanned = sum(tasks[i].size for i in list(results))
         return [results[i] for i in range(len(tasks))]
 
-    def _execute(self, tasks: Sequence[Task]) -> Any:
-        return local.execute(tasks, self.settings.workers)
+    def is_worth_resuming(self) -> bool:
+        return self._scanned > _CHEAP_SCAN or bool(set(storage.list_names(self.scratch(RECEIPTS))) - {"scan"})
 
-    def _intact(self, result: Any) -> bool:
-        """Whether the shards that a receipt lists are still there, whole."""
-        paths = {storage.join(self.out, shard["file"]): shard["bytes"] for shard in result.get("shards", ())}
-        return all(storage.exists(path) and storage.size(path) == size for path, size in paths.items())
+    def _earlier_results(self, stage: str, ending: str) -> dict[int, Any]:
+        """The results of the tasks that have a receipt, and whose shards are still there, whole."""
+        names = [name for name in storage.list_names(self.scratch(RECEIPTS, stage)) if name.endswith(".json")]
+        if not all(name.endswith(ending) for name in names):
+            raise Stopped(
+                f"{self.out}: was begun by a release of datakit that divides the work differently. "
+                "Finish it with that release, or add --overwrite to start afresh."
+            )
+        paths = [self.scratch(RECEIPTS, stage, name) for name in names]
+        with ThreadPoolExecutor(32 if storage.is_url(self.out) else 4) as threads:
+            read = zip(names, threads.map(_read_receipt, paths), strict=True)
+            results = {int(name.partition(".")[0]): found[0] for name, found in read if found}
+        lost = folder.lost_shards(self.out, [shard for result in results.values() for shard in _shards(result)])
+        redo = [i for i, result in results.items() if any(shard["file"] in lost for shard in _shards(result))]
+        for i in redo:
+            del results[i]
+            storage.remove(self.scratch(RECEIPTS, stage, f"{i}{ending}"))
+        return results
+
+
+def _read_receipt(path: str) -> list[Any]:
+    """The result, or nothing if the receipt is damaged."""
+    try:
+        return [storage.read_json(path)]
+    except ValueError:
+        return []
+
+
+def _shards(result: Any) -> list[Any]:
+    return [*result.get("shards", ()), *result.get("leftovers", ())] if isinstance(result, dict) else []
 
 
 def run_job(out: str, settings: RunSettings, identity: Identity, work: Callable[[Run], Manifest]) -> Manifest:
-    """Start, resume or leave alone the run in `out`. `work` runs its stages and returns the manifest's contents."""
-    with _explaining(out):
+    """Start, resume or leave alone the run in `out`. `work` runs its stages and returns the manifest's contents.
+
+    For Slurm, the caller must be inside the function of `datakit` that `identity.command` names.
+    """
+    if settings.sbatch_options and settings.executor != "slurm":
+        log.warning("--sbatch-options has no effect without --executor slurm.")
+    if settings.executor != "local" and out.startswith("memory://"):
+        raise UsageError(f"{out}: only this process can see it. Choose another --out, or --executor local.")
+    with _explaining(out), _ending_on_sigterm():
         folder.check_ownership(out)
         if not settings.overwrite and _is_finished(out, identity) and not storage.exists(storage.join(out, WORK)):
+            manifest = folder.whole_manifest(out)
             log.info("%s is up to date.", out)
-            return storage.read_json(storage.join(out, MANIFEST))
-        created = folder.missing_folders(out)
-        with locked(out):
-            if settings.overwrite:
-                folder.clear(out)
-            if not _is_finished(out, identity):
-                _work(Run(out, settings), identity, work, created)
-            storage.remove(storage.join(out, WORK))
+            return manifest
+        while True:
+            try:
+                _write(out, settings, identity, work)
+                break
+            except slurm.InFlight as flight:
+                if slurm.follow(flight):
+                    break
         return storage.read_json(storage.join(out, MANIFEST))
 
 
@@ -84,39 +134,93 @@ def _is_finished(out: str, identity: Identity) -> bool:
     """Raises if the folder belongs to a run with other settings or inputs."""
     earlier, finished = folder.saved_identity(out), storage.exists(storage.join(out, MANIFEST))
     begun = finished or storage.exists(storage.join(out, WORK, RECEIPTS))
+    if begun and not earlier:
+        earlier = folder.saved_identity(out)  # Another run may have begun in between.
     difference = identity.difference(earlier) if earlier else f"its {folder.IDENTITY} is lost" if begun else None
     if difference:
         raise DatakitError(f"{out}: {difference}. Add --overwrite to replace it, or choose another --out.")
     return finished
 
 
-def _work(run: Run, identity: Identity, work: Callable[[Run], Manifest], created: list[str]) -> None:
+def _write(out: str, settings: RunSettings, identity: Identity, work: Callable[[Run], Manifest]) -> None:
+    place = out if storage.is_url(out) else os.path.abspath(out)  # Tasks may run in other folders.
+    slurm.check_idle(place, settings)  # Also before locking, so as not to keep one of those jobs from the lock.
+    with folder.removing_if_empty(out), locked(out) as claim:
+        slurm.check_idle(place, settings)
+        if settings.overwrite or not _is_finished(out, identity):
+            # Opened first, so that an executor that cannot start costs no earlier output.
+            with contextlib.closing(_executor(place, settings, identity)) as executor:
+                slurm.dismiss(place)
+                if settings.overwrite:
+                    folder.clear(out)
+                run = Run(place, settings, executor, claim)
+                manifest = _work(run, identity, work)
+                check_claim(claim)
+                write_manifest(out, {"command": identity.command, "settings": identity.settings, **manifest})
+        folder.clear_work(out)
+
+
+def _executor(out: str, settings: RunSettings, identity: Identity) -> Executor:
+    if settings.executor == "ray":
+        from datakit.jobs.executors.ray import Ray
+
+        return Ray(settings.workers)
+    return slurm.Slurm(out, settings, identity.command) if settings.executor == "slurm" else Local(settings.workers)
+
+
+def _work(run: Run, identity: Identity, work: Callable[[Run], Manifest]) -> Manifest:
     folder.sweep(run.out, identity.splits)
-    if not storage.exists(storage.join(run.out, folder.IDENTITY)):
+    if folder.saved_identity(run.out) is None:
         identity.save(run.out)
     try:
         manifest = work(run)
+    except (Stopped, storage.StorageError):
+        raise
     except DatakitError as error:
         # With nothing to resume, leave nothing that would make the corrected command need --overwrite.
-        stages = [name for name in storage.list_names(run.scratch(RECEIPTS)) if name != "scan"]
-        if isinstance(error, NothingToKeep) or not stages:
+        if isinstance(error, NothingToKeep) or not run.is_worth_resuming():
             folder.clear(run.out)
-            storage.remove(run.scratch())
-            for path in created:
-                with contextlib.suppress(OSError):
-                    os.rmdir(path)
         raise
     folder.sweep(run.out, identity.splits)
-    write_manifest(run.out, {"command": identity.command, "settings": identity.settings, **manifest})
+    return manifest
 
 
 @contextlib.contextmanager
 def _explaining(out: str) -> Iterator[None]:
+    kept = "Finished tasks are kept"
     try:
         yield
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        raise DatakitError(
-            f"{error.filename or out}: {error.strerror or error}. {'Free some space' if full else 'Mend that'}, "
-            "then run the same command again: finished tasks are kept."
-        ) from None
+    except MemoryError:
+        raise Stopped(f"{out}: out of memory. {kept}: run the same command again with fewer --workers.") from None
+    except Exception as error:
+        if not storage.is_failure(error) and not isinstance(error, storage.StorageError):
+            raise
+        explained = error if isinstance(error, storage.StorageError) else storage.explain(out, error)
+        begun = not storage.is_url(out) and os.path.isdir(storage.join(out, WORK, RECEIPTS))
+        raise storage.StorageError(f"{explained} {kept}." if begun else str(explained)) from None
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def _ending_on_sigterm() -> Iterator[None]:
+    """SIGTERM still ends the process, but only after the workers are stopped and the folder is let go."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        raise _Terminated
+
+    try:
+        signal.signal(signal.SIGTERM, terminate)
+        yield
+    except _Terminated:
+        log.warning("Terminated. Finished tasks are kept: run the same command again to resume.")
+        signal.raise_signal(signal.SIGTERM)
+        raise SystemExit(128 + signal.SIGTERM) from None  # A container's first process is immune to the signal.
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

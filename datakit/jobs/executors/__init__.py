@@ -1,0 +1,1 @@
+"""Where tasks run: on this machine, on Ray or on Slurm."""
