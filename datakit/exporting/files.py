@@ -1,0 +1,55 @@
+"""An export as a list of files to write, and the checked reading that they are written from."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, NamedTuple
+
+import pyarrow as pa
+
+from datakit import storage
+from datakit.errors import DatakitError
+from datakit.shards.files import ChecksumWriter, read_shard
+from datakit.shards.manifest import TOKENIZER, Output, Shard
+
+_WAY_OUT = "Copy it again, or make the output again with --overwrite."
+
+
+class File(NamedTuple):
+    name: str  # Relative to the export's folder.
+    write: Callable[[IO[bytes]], object]
+
+
+class Plan(NamedTuple):
+    data: list[File]  # Written side by side.
+    entries: list[File]  # What readers open first. They appear last, in this order.
+
+
+def text_file(name: str, text: str) -> File:
+    return File(name, lambda file: file.write(text.encode()))
+
+
+def batches(output: Output, shards: Iterable[Shard]) -> Iterator[pa.RecordBatch]:
+    for shard in shards:
+        yield from read_shard(output.path(shard["file"]), shard, check=True)
+
+
+def copied(output: Output, source: str, name: str, checksum: str | None = None) -> File:
+    def write(file: IO[bytes]) -> None:
+        path, sink = output.path(source), ChecksumWriter(file)
+        with contextlib.ExitStack() as stack:
+            try:
+                original = stack.enter_context(storage.open_read(path))
+            except FileNotFoundError:
+                raise DatakitError(f"{path}: is missing. {_WAY_OUT}") from None
+            while block := original.read(8 << 20):
+                sink.write(block)
+        if checksum not in (None, sink.checksum):
+            raise DatakitError(f"{path}: its checksum differs from the manifest's. {_WAY_OUT}")
+
+    return File(name, write)
+
+
+def tokenizer_files(output: Output) -> list[File]:
+    """The ids mean nothing without it, and it may have sentinels that the original lacks."""
+    names = [f"{TOKENIZER}/{name}" for name in storage.list_names(output.path(TOKENIZER))]
+    return [copied(output, name, name) for name in names if name.endswith(".json")]

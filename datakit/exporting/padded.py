@@ -1,0 +1,67 @@
+"""Rows of one length with masks, labels and positions, laid out as `datasets.save_to_disk` would."""
+
+import functools
+import json
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from datakit.exporting.files import File, Plan, batches, text_file, tokenizer_files
+from datakit.ragged import from_column, to_arrow
+from datakit.shards.examples import Examples
+from datakit.shards.manifest import Output, Shard
+from datakit.shards.schema import IGNORED
+
+KINDS = ("examples", "packed")
+
+_COLUMNS = {"input_ids": pa.int32(), "attention_mask": pa.int8(), "labels": pa.int32(), "position_ids": pa.int32()}
+_TOKENS_A_BATCH = 1 << 18
+
+
+def plan(output: Output) -> Plan:
+    data = [File(shard["file"], functools.partial(_write, output, shard)) for shard in output.manifest["shards"]]
+    entries = []
+    for split in output.splits:
+        # `datasets` names its cached results after the fingerprint, so it must differ from that of the unpadded rows.
+        about = output.fingerprint(split), output.manifest["seq_len"], _pad_id(output)
+        state = {
+            "_data_files": [{"filename": shard["file"].rpartition("/")[2]} for shard in output.shards(split)],
+            "_fingerprint": xxhash.xxh3_64_hexdigest(repr(about).encode()),
+            **{"_format_kwargs": {}, "_output_all_columns": False},
+            **dict.fromkeys(("_format_columns", "_format_type", "_split")),
+        }
+        entries += [text_file(f"{split}/dataset_info.json", "{}"), text_file(f"{split}/state.json", json.dumps(state))]
+    entries.append(text_file("dataset_dict.json", json.dumps({"splits": output.splits})))
+    return Plan([*data, *tokenizer_files(output)], entries)
+
+
+def _pad_id(output: Output) -> int:
+    tokenizer = output.manifest["tokenizer"]
+    return int(tokenizer["eos_id"] if tokenizer["pad_id"] is None else tokenizer["pad_id"])
+
+
+def _write(output: Output, shard: Shard, file: IO[bytes]) -> None:
+    seq_len = output.manifest["seq_len"]
+    schema = pa.schema([(name, pa.list_(kind, seq_len)) for name, kind in _COLUMNS.items()])
+    step = max(_TOKENS_A_BATCH // seq_len, 1)
+    with pa.ipc.new_stream(file, schema) as writer:
+        for batch in batches(output, [shard]):
+            for start in range(0, len(batch), step):
+                columns = _pad(batch[start : start + step], seq_len, _pad_id(output))
+                writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
+
+
+def _pad(batch: pa.RecordBatch, seq_len: int, pad_id: int) -> list[pa.Array]:
+    """The same ids, labels and positions as the Loader gives. Padding is told by its place, never by its id."""
+    examples, used = Examples.from_batch(batch), from_column(batch["input_ids"]).lengths.astype(np.int32)
+    values, starts, lengths = examples.ids.values, examples.ids.offsets[:-1], examples.ids.lengths
+    trained = (values if examples.labels is None else examples.labels).astype(np.int32)
+    trained[starts[lengths > 0]] = IGNORED
+    positions = np.arange(seq_len, dtype=np.int32) - used[:, None]  # Padding counts from 0, like one more example.
+    mask = positions < 0
+    ids, labels = np.full(mask.shape, pad_id, np.int32), np.full(mask.shape, IGNORED, np.int32)
+    ids[mask], labels[mask], positions[mask] = values, trained, np.arange(len(values)) - np.repeat(starts, lengths)
+    columns = (ids, mask.view(np.int8), labels, positions)
+    return [pa.FixedSizeListArray.from_arrays(to_arrow(column.reshape(-1)), seq_len) for column in columns]
