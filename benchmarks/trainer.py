@@ -1,7 +1,7 @@
 """`ddp` against `transformers.Trainer`: `python -m benchmarks.trainer PACKED_DIR`.
 
 Both train the same weights on the same rows in the same order, with examples kept apart and fused AdamW, each in a
-process of its own. The peer's rows are ready in memory. Start-up and the first steps are not timed.
+process of its own. The peer's rows are ready in memory. Start-up and the first step are not timed.
 """
 
 import argparse
@@ -20,8 +20,9 @@ from datakit import Loader
 from datakit.trainers.command import parse
 from datakit.trainers.settings import TorchSettings
 
-UNTIMED = 2
+UNTIMED = 1
 LR = 1e-3
+LLAMA = ["hidden_size=256", "intermediate_size=1024", "num_hidden_layers=4"]  # As large as two cores allow.
 
 Result = tuple[float, float]  # Seconds for the timed steps, and the last loss.
 
@@ -31,7 +32,9 @@ def make_model(arguments: argparse.Namespace, scratch: str) -> None:
     from datakit.trainers.blueprint import plan_model
     from datakit.trainers.torch_models import load_model
 
-    settings = TorchSettings(data=(arguments.folder,), model=arguments.model, out=scratch, from_scratch=True)
+    words = ["--data", arguments.folder, "--out", scratch, "--from-scratch", "--model", arguments.model]
+    changes = arguments.model_config or (LLAMA if arguments.model == "tiny" else [])
+    settings = parse("ddp", TorchSettings, words + [f"--model-config={change}" for change in changes])
     load_model(plan_model(settings, open_output(arguments.folder)), settings).save_pretrained(f"{scratch}/model")
 
 
@@ -116,7 +119,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", metavar="PACKED_DIR")
     parser.add_argument("--model", default="tiny", help="a config, as for --from-scratch")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--model-config", nargs="+", metavar="KEY=VALUE", help=f"default for tiny: {' '.join(LLAMA)}")
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--micro-batch-size", type=int, default=1)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")

@@ -23,6 +23,9 @@ class Blueprint:
     config: Any
     vocab_size: int
     seq_len: int
+    # Sentinels whose ids fall on spare rows of the pretrained embeddings. Training has pushed those rows far from all
+    # others (a loss in the hundreds, in Pythia), so they should start from the mean of the rows before them.
+    spare_ids: tuple[int, ...] = ()
 
 
 def plan_model(settings: TrainSettings, data: Output) -> Blueprint:
@@ -34,12 +37,13 @@ def plan_model(settings: TrainSettings, data: Output) -> Blueprint:
     config = _load_config(name, settings.model_config)
     text, tokenizer, seq_len = config.get_text_config(), data.manifest["tokenizer"], data.manifest["seq_len"]
     vocab_size = max(text.vocab_size, tokenizer["vocab_size"])
+    spare_ids: tuple[int, ...] = ()
     if settings.from_scratch:
         text.vocab_size = vocab_size
         text.bos_token_id, text.eos_token_id = tokenizer.get("bos_id"), tokenizer["eos_id"]
         text.pad_token_id = None  # It would freeze that embedding at zero, and it may be the end-of-text token.
     else:
-        _check_tokenizer(name, text.vocab_size, data)
+        spare_ids = tuple(number for number in _new_ids(name, text.vocab_size, data) if number < text.vocab_size)
 
     positions = getattr(text, "max_position_embeddings", None)
     if positions and 0 < positions < seq_len:
@@ -47,7 +51,7 @@ def plan_model(settings: TrainSettings, data: Output) -> Blueprint:
         if not getattr(text, "rope_parameters", None):
             raise DatakitError(f"{problem} Make the data with --seq-len {positions}.")
         log.warning(f"{problem} Its rotary positions will run past that length.")
-    return Blueprint(None if settings.from_scratch else name, config, vocab_size, seq_len)
+    return Blueprint(None if settings.from_scratch else name, config, vocab_size, seq_len, spare_ids)
 
 
 def first_line(error: Exception) -> str:
@@ -85,8 +89,8 @@ def _load_config(name: str, changes: tuple[str, ...]) -> Any:
         raise UsageError(f"--model-config: {first_line(error)}. Change these values so that they agree.") from None
 
 
-def _check_tokenizer(name: str, embeddings: int, data: Output) -> None:
-    """Every id of the data must mean what it means to the model, or be a sentinel that datakit added."""
+def _new_ids(name: str, embeddings: int, data: Output) -> list[int]:
+    """The ids of added sentinels that the model has never seen. Every other id must mean what it means to the model."""
     about = data.manifest["tokenizer"]
     path = data.path(TOKENIZER, "tokenizer.json")
     try:
@@ -107,13 +111,14 @@ def _check_tokenizer(name: str, embeddings: int, data: Output) -> None:
         if needed > embeddings:
             raise refuse(f"it has {needed:,} ids, and the model has {embeddings:,}")
         log.warning(f"{name} has no tokenizer, so only the number of ids could be compared with the data's.")
-        return
+        return []
     meaning = {number: token for token, number in theirs.items()}
     for token, number in sorted(ours.items(), key=lambda item: item[1]):
         if number in meaning and meaning[number] != token:
             raise refuse(f"id {number} is {token!r} in the data and {meaning[number]!r} in the model")
         if number not in meaning and token not in added:
             raise refuse(f"the model does not know {token!r} (id {number})")
+    return sorted(number for number in ours.values() if number not in meaning)
 
 
 def _model_vocabulary(name: str) -> dict[str, int] | None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -59,7 +60,7 @@ class _Run:
         backend.check(self.blueprint)
         self.steps = total_steps(settings, self.data.train.rows)
         self.folder = RunFolder(settings.out)
-        self.identity = {"trainer": backend.name, **recorded(settings)}
+        self.identity = {"trainer": backend.name, **recorded(settings), "model": os.path.normpath(settings.model)}
         log.info(
             f"{self.steps:,} steps of {settings.global_batch_size} rows of {self.blueprint.seq_len} tokens: "
             f"{self.steps * settings.global_batch_size / self.data.train.rows:.3g} epochs of "

@@ -21,6 +21,10 @@ def load_model(blueprint: Blueprint, settings: TorchSettings) -> Any:
     torch.manual_seed(settings.seed)
     auto = transformers.AutoModelForCausalLM
     options = {"dtype": torch.float32, "attn_implementation": settings.attention, "trust_remote_code": False}
+    if type(blueprint.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise DatakitError(
+            f"--model {settings.model}: a {blueprint.config.model_type} is no causal model. Name one that is."
+        )
     try:
         if blueprint.weights is None:
             model = auto.from_config(blueprint.config, **options)
@@ -31,9 +35,14 @@ def load_model(blueprint: Blueprint, settings: TorchSettings) -> Any:
             getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     except Exception as error:  # safetensors, the hub client and each model class all have errors of their own.
         raise DatakitError(
-            f"--model {settings.model}: {first_line(error)}. Check that it is a causal language model that supports "
-            "these settings, and add --from-scratch if it has no weights."
+            f"--model {settings.model}: {first_line(error)}. Check that it supports these settings, and add "
+            "--from-scratch if it has no weights of these shapes."
         ) from None
+    if spare := list(blueprint.spare_ids):
+        with torch.no_grad():
+            for layer in model.get_input_embeddings(), model.get_output_embeddings():
+                for parameter in layer.parameters(recurse=False):
+                    parameter[spare] = parameter[: spare[0]].mean(0)
     if (rows := model.get_input_embeddings().num_embeddings) < blueprint.vocab_size:
         log.info(f"Growing the embeddings from {rows:,} to {blueprint.vocab_size:,} rows for the added sentinels")
         model.resize_token_embeddings(blueprint.vocab_size)
@@ -80,6 +89,12 @@ class SummedLoss(torch.nn.Module):
             self.packs = torch.allclose(first, second, rtol=1e-5, atol=1e-6, equal_nan=True)
         if not self.packs:
             log.warning(f"{type(model).__name__} cannot keep packed examples apart, so each runs on its own.")
+
+        before, after = (
+            model(input_ids=torch.tensor([[1, last]], device=device), use_cache=False).logits[0, 0] for last in (2, 3)
+        )
+        if not torch.allclose(before, after, rtol=1e-3, atol=1e-4, equal_nan=True):
+            log.warning(f"{type(model).__name__} seems to see later tokens. Check its config: is it a decoder?")
 
         head = model.get_output_embeddings()
         if may_fuse and type(head) is torch.nn.Linear and head.bias is None and model.base_model is not model:

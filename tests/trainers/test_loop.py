@@ -127,6 +127,7 @@ def test_an_architecture_learns_and_then_generates(tmp_path, architecture, chang
     data, model = make_data(tmp_path / "data", labels=False), make_model(tmp_path / "model", architecture, **changes)
     settings = {"steps": 40, "schedule": "constant", "final_lr": 1e-2, "weight_decay": 0, "micro_batch_size": 8}
     lines = train_here(data=data, model=model, out=tmp_path, eval_split="none", **settings)
+    assert "later tokens" not in (tmp_path / "train.log").read_text()
     assert_same(lines[:4], reference(model, data, **settings | {"steps": 4}))
 
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "final")
@@ -142,6 +143,22 @@ def test_embeddings_grow_for_added_sentinels(tiny, tmp_path):
     assert after.config.vocab_size == after.lm_head.out_features == VOCAB + 2
     assert torch.equal(after.get_input_embeddings().weight[:VOCAB], before.get_input_embeddings().weight)
     assert AutoTokenizer.from_pretrained(tmp_path / "final").convert_tokens_to_ids("<sep>") == VOCAB + 1
+
+
+def test_sentinels_on_spare_rows_start_from_the_mean_unless_the_model_knows_them(tmp_path):
+    data, model = make_data(tmp_path / "data", added=["<a>", "<b>"]), make_model(tmp_path / "model", vocab_size=128)
+    write_tokenizer(model, added=["<a>"])
+    train_here(data=data, model=model, out=tmp_path, lr=0, final_lr=0, steps=1)
+    before, after = (AutoModelForCausalLM.from_pretrained(f).state_dict() for f in (model, tmp_path / "final"))
+    for name in "lm_head.weight", "model.embed_tokens.weight":
+        before[name][VOCAB + 1] = before[name][: VOCAB + 1].mean(0)
+        assert torch.equal(after[name], before[name])
+
+
+def test_a_model_that_sees_later_tokens_is_reported(tiny, tmp_path):
+    model = make_model(tmp_path / "model", "bert", intermediate_size=64)
+    train_here(data=tiny["data"], model=model, out=tmp_path, steps=1, eval_split="none")
+    assert "seems to see later tokens" in (tmp_path / "train.log").read_text()
 
 
 def test_a_model_that_does_not_fit_the_data_is_refused_before_anything_is_written(tiny, tmp_path):
