@@ -1,13 +1,15 @@
 """Examples as text, in parts that say what each stretch of tokens is for."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from datakit.infilling.formats import Format
 from datakit.infilling.undoing import Reader
-from datakit.kernels import Array
 from datakit.shards.examples import Examples
 from datakit.shards.manifest import TOKENIZER, Output
 from datakit.shards.schema import IGNORED
@@ -24,7 +26,7 @@ class Decoder:
     def __init__(self, output: Output) -> None:
         about = output.manifest["tokenizer"]
         self._tokenizer = tokenizer = Tokenizer.load(output.path(TOKENIZER))
-        self._spellings = anatomy.spellings(tokenizer)
+        self._spell = speller(tokenizer)
         self._controls = {token["id"]: token["content"] for token in tokenizer.spec["added_tokens"]}
         formats = [Format(**values) for values in output.manifest["formats"]]
         self._reader = Reader(formats, tokenizer.vocab, tokenizer.special_ids, about["bos_id"], about["eos_id"])
@@ -49,7 +51,7 @@ class Decoder:
             )
         return found
 
-    def _parts(self, ids: Array, labels: Array | None, text: bool) -> list[Json]:
+    def _parts(self, ids: NDArray[Any], labels: NDArray[Any] | None, text: bool) -> list[Json]:
         """A part ends at each sentinel, and where training starts or stops."""
         if len(ids) == 0:
             return []
@@ -66,13 +68,17 @@ class Decoder:
             role = "sentinel" if control[start] else roles.get(start, "text")
             parts.append({"role": role, "tokens": stop - start, "trained": bool(trained[start])})
             if text:
-                parts[-1]["text"] = self._controls[ids[start]] if control[start] else self._spell(ids[start:stop])
+                own = ids[start:stop].tolist()
+                parts[-1]["text"] = self._controls[own[0]] if control[start] else self._spell(own)
         return parts
 
-    def _spell(self, ids: Array) -> str:
-        if self._spellings is None:
-            return str(self._tokenizer.reference.decode(ids.tolist(), skip_special_tokens=False))
-        return b"".join(self._spellings.item(i).tobytes() for i in ids.tolist()).decode(errors="backslashreplace")
+
+def speller(tokenizer: Tokenizer) -> Callable[[list[int]], str]:
+    """Gives the text of ids. Unlike a tokenizer's decoder, it keeps a leading space, which after a cut is real."""
+    spellings = anatomy.spellings(tokenizer)
+    if spellings is None:
+        return functools.partial(tokenizer.reference.decode, skip_special_tokens=False)
+    return lambda ids: b"".join(spellings.item(i).tobytes() for i in ids).decode(errors="backslashreplace")
 
 
 def _role(segment: int, last: int) -> str:

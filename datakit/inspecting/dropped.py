@@ -43,6 +43,6 @@ def _fill(path: str, found: dict[str, Any], rng: np.random.Generator) -> None:
                 for row in rng.permutation(np.flatnonzero(to_numpy(reasons.indices) == code))[: lacking.get(reason, 0)]
             ]
             if chosen:
-                rows = table.read_row_group(group, ["source", "detail"], use_threads=False)
+                rows = table.read_row_group(group, use_threads=False).drop_columns("reason")
                 for reason, row in chosen:
                     found[reason]["samples"] += rows.slice(row, 1).to_pylist()

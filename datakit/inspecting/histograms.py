@@ -4,9 +4,9 @@ import itertools
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from datakit.inspecting.rows import Rows
-from datakit.kernels import Array
 from datakit.ragged import from_column
 
 # Nearly all rows are nearly full, so the bins narrow towards the top. In thousandths.
@@ -20,7 +20,7 @@ def histograms(manifest: dict[str, Any], rows: Rows, windows: list[range]) -> di
     if not measured:
         return {}
 
-    def histogram(title: str, values: Array, lows: list[int], high: int, labels: list[str]) -> dict[str, Any]:
+    def histogram(title: str, values: NDArray[Any], lows: list[int], high: int, labels: list[str]) -> dict[str, Any]:
         counts = np.bincount(np.searchsorted(lows[1:], values, side="right"), minlength=len(lows)).tolist()
         highs = [*(low - 1 for low in lows[1:]), high]
         bins = [

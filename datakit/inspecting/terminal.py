@@ -35,8 +35,9 @@ def show_report(report: Json, full: bool) -> None:
     for reason, entry in report["dropped"].items():
         _heading(console, f"Dropped as {reason}: {entry['count']:,}")
         for sample in entry["samples"]:
-            detail = " ".join((sample["detail"] or "").split())
-            detail = detail if full or len(detail) <= 80 else detail[:80] + "…"
+            original = sample.get("duplicate_of")
+            detail = " ".join((f"duplicate of {original}" if original else sample["detail"] or "").split())
+            detail = detail if full or original or len(detail) <= 80 else detail[:80] + "…"
             console.print(Text.assemble(f"  {one_line(sample['source'])}  ", (printable(detail), "dim")))
     for sample in report["samples"]:
         if report["kind"] == "documents":

@@ -190,3 +190,15 @@ def test_damage_is_named(made, tmp_path, file, damage):
     path = shutil.copytree(made / "packed", tmp_path / "copy") / file
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     assert file.split("/")[0] in command("inspect", tmp_path / "copy", "--samples", 999, status=1)
+
+
+def test_documents_from_clean(made, tmp_path):
+    files = support.python_files()
+    source = support.write_files(tmp_path / "source", files | {"twin.py": files["f1.py"]})
+    datakit.clean(source, dedup="exact", task_bytes=6000, out=tmp_path / "out", workers=1)
+    report = inspected(tmp_path / "out", "--samples", 99, "--html", tmp_path / "page.html")
+    assert {sample["source"]: sample["text"] for sample in report["samples"]} == files
+    assert_counts(report["histograms"]["length"], [len(text.encode()) for text in files.values()])
+    assert "twin.py  duplicate of f1.py" in command("inspect", tmp_path / "out")
+    assert "duplicate of f1.py" in (tmp_path / "page.html").read_text()
+    assert "holds documents" in command("inspect", tmp_path / "out", "--step", 1, "--global-batch-size", 1, status=1)
