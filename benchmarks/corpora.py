@@ -1,0 +1,140 @@
+"""The benchmarks' inputs. Each is made on first use, under one folder, and kept."""
+
+import base64
+import itertools
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+Document = tuple[str, str]
+
+
+class Corpora:
+    def __init__(self, root: Path, own_folder: Path | None) -> None:
+        self._root, self._own = root, own_folder
+
+    def _made(self, name: str, make: Callable[[Path], object]) -> Path:
+        path = self._root / name
+        if not path.exists():
+            self._root.mkdir(parents=True, exist_ok=True)
+            print(f"Making {path}", file=sys.stderr)
+            with tempfile.TemporaryDirectory(dir=self._root) as scratch:
+                make(Path(scratch, name))
+                Path(scratch, name).rename(path)
+        return path
+
+    def folder(self) -> Path:
+        """Java files: the user's own, or the OpenJDK 17 sources."""
+
+        def unpack(path: Path) -> None:
+            with zipfile.ZipFile(_from_debian("openjdk-17-source", "src.zip", path.parent)) as archive:
+                archive.extractall(path)
+
+        return self._own or self._made("openjdk", unpack)
+
+    def documents(self) -> Iterator[Document]:
+        for path in sorted(self.folder().rglob("*.java")):
+            yield str(path.relative_to(self.folder())), path.read_bytes().decode(errors="replace")
+
+    def parquet(self, times: int = 1) -> Path:
+        repeated = (document for _ in range(times) for document in self.documents())
+        return self._made(f"java-{times}x.parquet", lambda path: _write_parquet(path, repeated))
+
+    def json_lines(self, times: int = 1) -> Path:
+        records = ({"path": path, "content": text} for _ in range(times) for path, text in self.documents())
+        return self._made(f"java-{times}x.jsonl", lambda path: _write_lines(path, records))
+
+    def small_repository(self) -> Path:
+        def copy(path: Path) -> None:
+            path.mkdir()
+            files = sorted(self.folder().rglob("*.java"))
+            for number, file in enumerate(random.Random(0).sample(files, min(100, len(files)))):
+                shutil.copy(file, path / f"{number}-{file.name}")
+
+        return self._made("repository", copy)
+
+    def base64(self) -> Path:
+        """500 MB in which no word repeats: the worst case for a tokenizer's cache."""
+        rng = random.Random(0)
+        documents = ((str(i), base64.encodebytes(rng.randbytes(37_000)).decode()) for i in range(10_000))
+        return self._made("base64.parquet", lambda path: _write_parquet(path, documents))
+
+    def linux(self) -> Path:
+        """A gigabyte of distinct C, from the Linux sources."""
+
+        def documents(scratch: Path) -> Iterator[Document]:
+            left = 10**9
+            with tarfile.open(_from_debian(_linux_package(), "linux-source-*.tar.xz", scratch), "r|xz") as archive:
+                for member in archive:
+                    if member.isfile() and member.name.endswith((".c", ".h")) and (file := archive.extractfile(member)):
+                        yield member.name, file.read().decode(errors="replace")
+                        if (left := left - member.size) <= 0:
+                            return
+
+        return self._made("linux.parquet", lambda path: _write_parquet(path, documents(path.parent)))
+
+    def _members(self) -> Iterator[tuple[str, str]]:
+        """Each documentation comment, and the code that follows it."""
+        for _, text in self.documents():
+            for comment, code in re.findall(r"/\*\*(.*?)\*/(.*?)(?=/\*\*|\Z)", text, re.DOTALL):
+                if comment.strip() and code.strip():
+                    yield comment[:2000], code.strip()[:2000]
+
+    def chats(self) -> Path:
+        """Up to 60,000 chats of one to three exchanges, in which the user asks for the code of a comment."""
+        members, rng = self._members(), random.Random(0)
+
+        def chat() -> list[dict[str, str]]:
+            exchanges = itertools.islice(members, rng.randint(1, 3))
+            roles = ("user", "assistant")
+            return [
+                {"role": role, "content": text} for pair in exchanges for role, text in zip(roles, pair, strict=True)
+            ]
+
+        records = ({"messages": messages} for messages in itertools.islice(iter(chat, []), 60_000))
+        return self._made("chats.jsonl", lambda path: _write_lines(path, records))
+
+    def short_texts(self) -> Path:
+        texts = itertools.islice(itertools.cycle(comment + code for comment, code in self._members()), 300_000)
+        return self._made("short.parquet", lambda path: _write_parquet(path, (("", text) for text in texts)))
+
+
+def _from_debian(package: str, pattern: str, scratch: Path) -> Path:
+    """One file of a Debian package, which is unpacked and not installed."""
+    if not shutil.which("apt-get"):
+        sys.exit(f"This needs Debian's {package}. Elsewhere, name a folder of Java files: make bench CORPUS=FOLDER")
+    if subprocess.run(["apt-get", "download", package], cwd=scratch, check=False).returncode:
+        subprocess.run(["sudo"] * (os.geteuid() != 0) + ["apt-get", "update"], check=True)
+        subprocess.run(["apt-get", "download", package], cwd=scratch, check=True)
+    subprocess.run(["dpkg-deb", "-x", next(scratch.glob("*.deb")), scratch / "package"], check=True)
+    return next(path for path in (scratch / "package").rglob(pattern) if not path.is_symlink())
+
+
+def _linux_package() -> str:
+    """`linux-source` only points to the package of the current kernel."""
+    depends = subprocess.run(["apt-cache", "depends", "linux-source"], capture_output=True, text=True, check=True)
+    return re.findall(r"linux-source-[\d.]+", depends.stdout)[0]
+
+
+def _write_parquet(path: Path, documents: Iterable[Document]) -> None:
+    schema, documents = pa.schema([("path", pa.string()), ("content", pa.string())]), iter(documents)
+    with pq.ParquetWriter(path, schema) as writer:
+        while group := list(itertools.islice(documents, 1000)):
+            writer.write_table(pa.table(list(map(list, zip(*group, strict=True))), schema=schema))
+
+
+def _write_lines(path: Path, records: Iterable[object]) -> None:
+    with path.open("w") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)

@@ -1,0 +1,1 @@
+"""What datakit is timed against. Each module is a script that uses its library in the usual way."""
