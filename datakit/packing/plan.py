@@ -17,11 +17,18 @@ class Plan(NamedTuple):
 
 
 def best_fit(lengths: Array, seq_len: int, seed: int, most_free: int | None = None) -> Plan:
-    """Best-fit decreasing, with the rows shuffled. Rows with more than `most_free` empty places are left out."""
+    """Best-fit decreasing, with the rows shuffled.
+
+    With `most_free`, rows that could do better in a larger window are left out: those with more empty places than
+    that, and the last few, whose short examples are what other windows' long ones lack.
+    """
     longest_first = np.argsort((seq_len - lengths).astype(np.min_scalar_type(seq_len)), kind="stable")
     row_of, free = np.empty(len(lengths), np.int64), np.empty(len(lengths), np.int64)
     free = free[: _best_fit(lengths[longest_first], seq_len, row_of, free)]
-    kept = np.arange(len(free)) if most_free is None else np.flatnonzero(free <= most_free)
+    kept = np.arange(len(free))
+    if most_free is not None:
+        certain = max(int((2 * lengths > seq_len).sum()), len(free) * 9 // 10)  # No two long examples share a row.
+        kept = np.flatnonzero(free[:certain] <= most_free)
 
     # Each row's key is a hash of its number, under a hash of the seed and of all the lengths.
     key = content_keys(read_only(lengths.view(np.uint8)), np.array([0, lengths.nbytes]), seed_key(seed))[0]
