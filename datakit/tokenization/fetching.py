@@ -44,7 +44,7 @@ def fetch(name: str) -> tuple[Json, Json]:
     if "tokenizer.json" not in files:
         return _convert(name, config, found=bool(files) or any(path.glob("*.model")) or any(path.glob("vocab.*")))
     spec = _parse(files["tokenizer.json"])
-    if not isinstance(spec.get("model"), dict) or "vocab" not in spec["model"]:
+    if not isinstance(spec.get("model"), dict) or not isinstance(spec["model"].get("vocab"), dict | list):
         raise DatakitError(f"{files['tokenizer.json']}: not a tokenizer.json (it has no model). {_WAYS}")
     return spec, config
 
@@ -70,36 +70,34 @@ def _from_hub(repository: str, names: tuple[str, ...]) -> dict[str, Path]:
         commit = (cache / "refs/main").read_text().strip() if (cache / "refs/main").is_file() else "none"
         if (cached := cache / "snapshots" / commit / name).is_file():
             files[name] = cached
-        elif not (absent := cache / ".no_exist" / commit / name).exists():
-            if downloaded := _download(repository, name, trust_cache=bool(files) and constants.HF_HUB_OFFLINE):
+        elif not (absent := cache / ".no_exist" / commit / name).exists() and not (files and constants.HF_HUB_OFFLINE):
+            if downloaded := _download(repository, name):
                 files[name] = downloaded
-            elif files and not constants.HF_HUB_OFFLINE:
+            elif files:
                 with contextlib.suppress(OSError):  # The hub's client notes this itself, but not behind every mirror.
                     absent.parent.mkdir(parents=True, exist_ok=True)
                     absent.touch()
     return files
 
 
-def _download(repository: str, name: str, trust_cache: bool) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+def _download(repository: str, name: str) -> Path | None:
+    """None if the repository has no such file."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     try:
+        get_hf_file_metadata(hf_hub_url(repository, name))  # Fails at once, where a download would retry for long.
         return Path(hf_hub_download(repository, name))
     except errors.GatedRepoError:
         cause = "is gated on the hub. Accept its terms there, then run `hf auth login`."
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = f"is neither a local path nor on the hub (a private one needs `hf auth login`). {_WAYS}"
-    except errors.LocalEntryNotFoundError as error:
-        if trust_cache or getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
-            return None
-        cause = (
-            "is not in the local cache, and the hub cannot be reached or does not serve it. "
-            f"Check the name and the network. {_WAYS}"
-        )
-    except errors.EntryNotFoundError:
-        return None
     except Exception as error:  # Which HTTP library raises it depends on the hub client's version.
-        cause = f"could not be downloaded ({str(error).splitlines()[0]}). Check the network. {_WAYS}"
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403):
+            cause = f"is neither a local path nor on the hub (a private one needs `hf auth login`). {_WAYS}"
+        elif status == 404:
+            return None
+        else:
+            detail = str(error).partition("\n")[0] or type(error).__name__
+            cause = f"is not cached, and cannot be downloaded ({detail}). Check the network, or give a local folder."
     raise DatakitError(f'The tokenizer "{repository}" {cause}')
 
 

@@ -1,6 +1,6 @@
 """A chat as text: where the template's control tokens stand, and which parts the assistant wrote."""
 
-import os
+import bisect
 import re
 from typing import Any, NamedTuple
 
@@ -36,9 +36,12 @@ class Renderer:
         self._special = re.compile(_any_of(list(self._specials)))
         self._end_token = re.compile(rf"\s*{self._special.pattern}")
 
-        # What closes an assistant's turn: the text after its content, up to the first control token.
-        probe = self._text([{"role": "user", "content": "Q"}, {"role": "assistant", "content": f"A{CLOSE}"}], None)
-        after = probe.partition(CLOSE)[2]
+        # The assistant also writes what stands between the prompt and its content, and on to the first control token.
+        question = [{"role": "user", "content": "Q"}]
+        probe = self._text([*question, {"role": "assistant", "content": f"{OPEN}A{CLOSE}"}], None)
+        before, after, prompt = probe.partition(OPEN)[0], probe.partition(CLOSE)[2], self._text(question, None, True)
+        has_prompt = OPEN in probe and before.startswith(prompt) and prompt != self._text(question, None)
+        self._opening = before[len(prompt) :] if has_prompt else ""
         self._closing = after[: found.end()] if (found := self._special.search(after)) else after.rstrip()
 
     def render(self, messages: list[Message], tools: list[Any] | None, raw: str) -> Rendered:
@@ -108,6 +111,7 @@ class Renderer:
                 lead, trail = answer[: len(answer) - len(answer.lstrip())], answer[len(answer.rstrip()) :]
                 if text.startswith(answer, start - len(lead)):
                     start, stop = start - len(lead), stop + len(trail)
+                start -= len(self._opening) * text.endswith(self._opening, 0, start)
             if not (self._has_markers and self._closing and inside.rstrip().endswith(self._closing.strip())):
                 stop = self._with_end_token(text, stop)
             turns += (start, stop)
@@ -125,17 +129,22 @@ class Renderer:
         for i, message in enumerate(messages):
             if message["role"] != "assistant" or i == 0:
                 continue
-            start = max(len(os.path.commonprefix([self._text(messages[:i], tools, True), text])), turns[-1])
+            start = max(_shared(self._text(messages[:i], tools, True), text), turns[-1])
             through = self._text(messages[: i + 1], tools)
             if self._closing and (found := text.find(self._closing, start)) >= 0:
                 stop = found + len(self._closing)
             else:
-                stop = len(os.path.commonprefix([through, text]))
+                stop = _shared(through, text)
             if text.startswith(through):
                 stop = min(stop, len(through.rstrip()))
             if start < stop:
                 turns += (start, stop)
         return turns[2:]
+
+
+def _shared(first: str, second: str) -> int:
+    """The length of their common beginning."""
+    return bisect.bisect_left(range(1, len(first) + 1), True, key=lambda n: not second.startswith(first[:n]))
 
 
 def _is_plain(message: Message) -> bool:
