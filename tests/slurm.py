@@ -39,10 +39,10 @@ def command(env, *words, cwd=None):
     return done.stdout.strip()
 
 
-def wait_for_job(env, job, timeout=900):
-    """The job's final state, such as COMPLETED or FAILED. Quicker than `sbatch --wait`, which polls rarely."""
+def wait_for_job(env, job, timeout=900, until=lambda: False):
+    """The job's state, such as COMPLETED or FAILED, once it has ended or `until()` holds."""
     deadline = time.monotonic() + timeout
-    while command(env, "squeue", "--noheader", "--jobs", job):
+    while not until() and command(env, "squeue", "--noheader", "--jobs", job):
         if time.monotonic() > deadline:
             command(env, "scancel", job)
             pytest.fail(f"job {job} did not end in {timeout} seconds")

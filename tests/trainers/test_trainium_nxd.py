@@ -1,0 +1,58 @@
+"""`trainium --backend nxd`. Only AWS distributes its library, so the test of its training skips without it."""
+
+import importlib.util
+import os
+import sys
+
+import pytest
+
+from datakit.errors import DatakitError
+from tests.trainers.support import (
+    ENDLESS,
+    Launch,
+    assert_same,
+    metrics,
+    reference,
+    saved_steps,
+    torchrun,
+    validation_loss,
+)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("neuronx_distributed"), reason="neuronx-distributed is not installed")
+def test_nxd_rehearses_trains_and_resumes(tiny, tmp_path):
+    ranks = 4 if os.environ.get("PJRT_DEVICE") == "CPU" else 2  # The smallest Trn1 has two cores.
+    out = tmp_path / "run"
+    settings = tiny | ENDLESS | {"out": out, "backend": "nxd", "tensor_parallel": 2}
+    env = {"NEURON_CC_FLAGS": "--auto-cast=none"}
+
+    with Launch(
+        "trainium",
+        launcher=torchrun(1),
+        env=env | {"NEURON_EXTRACT_GRAPHS_ONLY": "1"},
+        **settings | {"tensor_parallel": 1},
+    ) as launch:
+        assert "nothing was saved" in launch.finish()
+    assert not out.exists()
+
+    with Launch("trainium", launcher=torchrun(ranks), env=env, **settings) as launch:
+        launch.wait_for_step(5)
+    saved = saved_steps(out)[-1]
+    settings |= {"steps": saved + 4, "sequence_parallel": True, "activation_checkpointing": True}
+    with Launch("trainium", launcher=torchrun(ranks), env=env, **settings) as launch:
+        output = launch.finish()
+    assert f"world size {ranks}, data-parallel size {ranks // 2}," in output
+    assert f"Resuming after step {saved}\n" in output
+    assert_same(metrics(out), reference(tiny["model"], tiny["data"], **ENDLESS | {"steps": saved + 4}))
+    assert metrics(out)[-1]["eval_loss"] == pytest.approx(validation_loss(out / "final", tiny["data"]), abs=1e-3)
+
+
+def test_a_placeholder_package_is_explained(tmp_path, monkeypatch):
+    from datakit.trainers.trainium_nxd import NxdBackend
+
+    (tmp_path / "neuronx_distributed.py").write_text("raise RuntimeError('WRONG PACKAGE')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(DatakitError, match=r"\(WRONG PACKAGE\)\. Install it from AWS's package index"):
+        NxdBackend(None)
+    assert "transformers.utils.fx" not in sys.modules
