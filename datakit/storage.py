@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import glob
+import io
 import json
 import os
 import shutil
@@ -220,6 +221,17 @@ def make_folder(folder: str) -> None:
             _sync(parent or ".", os.O_RDONLY, folder)
 
 
+class _NamedFile(io.FileIO):
+    """A failed write says which file it was, as a task has several open."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            error.filename = self.name
+            raise
+
+
 @contextlib.contextmanager
 def create(path: str) -> Iterator[IO[bytes]]:
     """A new file that appears whole or not at all.
@@ -234,11 +246,11 @@ def create(path: str) -> Iterator[IO[bytes]]:
     make_folder(os.path.dirname(path))
     new = Unpublished(f"{path}.{os.urandom(4).hex()}{TEMPORARY}", path)
     try:
-        with open(new.temporary, "wb") as file:
+        with io.BufferedWriter(_NamedFile(new.temporary, "wb")) as file:
             yield file
     except BaseException as error:
         discard([new])
-        if isinstance(error, OSError) and error.errno and error.filename in (None, new.temporary):
+        if isinstance(error, OSError) and error.filename == new.temporary:
             error.filename = path
         raise
     if holding := _holding.get():

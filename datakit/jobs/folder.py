@@ -117,11 +117,14 @@ def sweep(out: str, splits: list[str]) -> None:
                 storage.remove(storage.join(folder, name))
 
 
-def clear(out: str) -> None:
+def clear(out: str, likely_splits: list[str]) -> None:
     """Remove what datakit wrote, and nothing else. After each step the folder is a valid unfinished run."""
     earlier, present = saved_identity(out), storage.list_names(out)
-    splits = [name for name in (earlier.splits if earlier else _finished_splits(out)) if name in present]
-    if splits and not earlier:  # Only the manifest names them, and it goes first.
+    splits = earlier.splits if earlier else _finished_splits(out)
+    if not splits and storage.exists(storage.join(out, WORK, RECEIPTS)):
+        splits = likely_splits
+    splits = [name for name in splits if name in present]
+    if splits and not earlier:  # What tells them is removed first.
         Identity("--overwrite", {}, {}, splits).save(out)
     for name in (MANIFEST, "dataset_dict.json", DROPPED):
         storage.remove(storage.join(out, name))

@@ -152,7 +152,7 @@ def _write(out: str, settings: RunSettings, identity: Identity, work: Callable[[
             with contextlib.closing(_executor(place, settings, identity)) as executor:
                 slurm.dismiss(place)
                 if settings.overwrite:
-                    folder.clear(out)
+                    folder.clear(out, identity.splits)
                 run = Run(place, settings, executor, claim)
                 manifest = _work(run, identity, work)
                 check_claim(claim)
@@ -179,7 +179,7 @@ def _work(run: Run, identity: Identity, work: Callable[[Run], Manifest]) -> Mani
     except DatakitError as error:
         # With nothing to resume, leave nothing that would make the corrected command need --overwrite.
         if isinstance(error, NothingToKeep) or not run.is_worth_resuming():
-            folder.clear(run.out)
+            folder.clear(run.out, identity.splits)
         raise
     folder.sweep(run.out, identity.splits)
     return manifest

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from datakit import storage
 from datakit.errors import DatakitError
+from datakit.shards.manifest import WORK
 
 Finished = Callable[[int, bytes], None]  # Takes a task's position and its receipt, on any thread.
 
@@ -44,10 +45,14 @@ class Executor:
         pass
 
 
+def claimed_folder(claim: str) -> str:
+    return claim.rpartition(f"/{WORK}/")[0]
+
+
 def check_claim(claim: str) -> None:
     if not storage.exists(claim):
         raise Stopped(
-            f"{claim.rsplit('/.datakit/', 1)[0]}: another run has taken this folder over, or it was removed, or "
+            f"{claimed_folder(claim)}: another run has taken this folder over, or it was removed, or "
             f"{os.uname().nodename} cannot see it. On a cluster, --out must be a URL or on a shared file system."
         )
 

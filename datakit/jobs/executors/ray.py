@@ -51,7 +51,8 @@ class Ray(Executor):
                 while waiting and len(running) < window:
                     position = waiting.popleft()
                     running[self._remote.remote(pickle.dumps(tasks[position]))] = position
-                for done in ray.wait(list(running), timeout=1)[0]:
+                ray.wait(list(running), timeout=1)
+                for done in ray.wait(list(running), num_returns=len(running), timeout=0)[0]:
                     finished(running.pop(done), worker.unpack(ray.get(done)))
         except ray.exceptions.RayError as error:
             raise Stopped(

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from datakit import storage
 from datakit.errors import DatakitError
-from datakit.jobs.tasks import Task, draft
+from datakit.jobs.tasks import Task, claimed_folder, draft
 
 log = logging.getLogger("datakit")
 
@@ -40,7 +40,7 @@ def reply(function: Callable[[Task], Any], pickled_task: bytes) -> bytes:
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # A panic in a Rust library is no Exception.
-        failure = _portable(error, task.claim.rsplit("/.datakit/", 1)[0] if task else "")
+        failure = _portable(error, claimed_folder(task.claim) if task else "")
     return pickle.dumps((value, failure, warnings.messages))
 
 
