@@ -1,0 +1,166 @@
+"""`datakit eval` on real tiny models, against plain loops written out here."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+import datakit
+from datakit.infilling.formats import FORMATS
+from datakit.trainers.evaluation import evaluate
+from tests.inspecting.support import command, python_files, write_files, write_tokenizer
+from tests.trainers import support
+
+FILES = {
+    "area.py": "import math\nr = 2\narea = math.pi * r\nprint(area)\n",
+    "names.py": "names = []\nfor n in users:\n    names += n\ndel users\n",
+    "wait.py": "def wait(t):\n    if t:\n        sleep(t)\n    return 0\n",
+}
+SENTINELS = FORMATS["starcoder"].sentinels
+
+
+def make_model(folder, tokenizer, architecture="llama", spare=0):
+    size = Tokenizer.from_file(str(tokenizer / "tokenizer.json")).get_vocab_size()
+    support.make_model(folder, architecture, vocab_size=size + spare)
+    return shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("eval")
+    write_files(folder / "source", FILES)
+    make_model(folder / "untrained", write_tokenizer(folder / "tokenizer", FILES.values(), special=SENTINELS))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def memorised(work):
+    """A run of `ddp` on the files, which `datakit infill` has masked under many seeds."""
+    settings = {"tokenizer": work / "tokenizer", "engine": "tokenizers", "seq_len": 64, "workers": 1}
+    settings |= {"rate": 1, "spm_rate": 0, "spans": "line=0.6,syntax=0.4"}
+    folders = [work / "examples" / str(seed) for seed in range(300)]
+    for seed, folder in enumerate(folders):
+        datakit.infill(work / "source", out=folder, seed=seed, **settings)
+    datakit.pack(folders, out=work / "packed", workers=1)
+    training = {"steps": 700, "global_batch_size": 12, "micro_batch_size": 12, "lr": 6e-3, "final_lr": 1e-4}
+    training |= {"warmup_steps": 20, "weight_decay": 0, "beta2": 0.95, "tensorboard": False}
+    support.train_here(data=work / "packed", model="tiny", from_scratch=True, out=work / "run", **training)
+    return work / "run"
+
+
+@pytest.mark.slow
+def test_a_model_that_knows_the_files_scores_near_all(work, memorised):
+    scores = json.loads(command("eval", memorised, work / "source", "--seq-len", 128, "--json"))
+    assert scores["format"] == "starcoder" and list(scores["tasks"]) == ["line", "lines", "syntax"]
+    for task in scores["tasks"].values():
+        assert task["masks"] >= 9 and task["too_long"] == 0
+        assert task["exact_match"] >= 0.8 and task["edit_similarity"] >= 0.85 and task["stopped"] >= 0.85
+        assert task["loss"] < 0.4
+    tasks = scores["tasks"].values()
+    assert sum(task["exact_match"] * task["masks"] for task in tasks) >= 0.9 * sum(task["masks"] for task in tasks)
+
+
+@pytest.mark.slow
+def test_it_does_not_know_other_files(work, memorised, tmp_path):
+    other = write_files(tmp_path, {"other.py": "t = 0\nimport users\nsleep(n)\nr = area\n"})
+    scores, answers = evaluate(memorised / "final", other, seq_len=128)
+    assert all(task["exact_match"] <= 0.25 and task["loss"] > 1 for task in scores["tasks"].values())
+    assert any(0 < answer["edit_similarity"] < 1 for answer in answers)
+    for answer in answers:
+        ours, theirs = answer["answer"].strip(), answer["middle"].strip()
+        assert answer["edit_similarity"] == pytest.approx(1 - distance(ours, theirs) / max(len(ours), len(theirs)))
+
+
+def distance(a, b):
+    row = list(range(len(b) + 1))
+    for i, x in enumerate(a, 1):
+        before, row = row, [i]
+        for j, y in enumerate(b, 1):
+            row.append(min(before[j] + 1, row[-1] + 1, before[j - 1] + (x != y)))
+    return row[-1]
+
+
+def test_an_untrained_model_scores_near_nothing(work, tmp_path):
+    text = command("eval", work / "untrained", work / "source", "--predictions", tmp_path / "answers.jsonl")
+    answers = [json.loads(line) for line in (tmp_path / "answers.jsonl").read_text().splitlines()]
+    for task in "line", "lines", "syntax":
+        own = [answer for answer in answers if answer["task"] == task]
+        loss = sum(a["loss"] * a["tokens"] for a in own) / sum(a["tokens"] for a in own)
+        printed = next(line.split() for line in text.splitlines() if line.startswith(task + " "))
+        assert (printed[1], printed[2], printed[4]) == (str(len(own)), "0.0%", f"{loss:.3f}")
+        assert loss > math.log(256)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format", "sentencepiece"),
+    [("llama", "codegen", False), ("gpt2", "starcoder", False), ("gpt_neox", "codestral", True)],
+)
+def test_batches_answer_as_a_plain_loop_does(tmp_path, architecture, format, sentencepiece):
+    files = python_files(6)
+    tokenizer = write_tokenizer(tmp_path / "tokenizer", files.values(), 400, sentencepiece, FORMATS[format].sentinels)
+    folder = make_model(tmp_path / "model", tokenizer, architecture, spare=3)
+    GenerationConfig(do_sample=True, repetition_penalty=5.0, min_new_tokens=9).save_pretrained(folder)
+    scores, answers = evaluate(folder, write_files(tmp_path / "source", files), samples=7, format=format)
+    assert (scores["seq_len"], scores["max_new_tokens"]) == (64, 16)
+
+    model, reference = AutoModelForCausalLM.from_pretrained(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if sentencepiece:
+        reference.pre_tokenizer.prepend_scheme = "never"  # A middle follows a cut.
+    controls = reference.get_added_tokens_decoder()
+    stops = {reference.token_to_id(text) for text in ("<|endoftext|>", "<eom>")} - {None}
+    for answer in answers:
+        prompt = datakit.infill_prompt(answer["prefix"], answer["suffix"], tokenizer=folder, format=format)
+        middle, written = reference.encode(answer["middle"]).ids, []
+        assert len(prompt) <= 48
+        with torch.no_grad():
+            loss = model(torch.tensor([prompt + middle]), labels=torch.tensor([[-100] * len(prompt) + middle])).loss
+            while len(written) < 16:
+                token = int(model(torch.tensor([prompt + written])).logits[0, -1].argmax())
+                if token in controls or token >= reference.get_vocab_size():
+                    break
+                written.append(token)
+        assert answer["loss"] == pytest.approx(float(loss), abs=1e-4)
+        assert answer["stopped"] == (token in stops)
+        if "\ufffd" not in (expected := reference.decode(written)):
+            assert answer["answer"] == expected
+        assert answer["answer"].count(" ") == "".join(reference.decode([token]) for token in written).count(" ")
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["--tasks", "lnie"], 2, 'Did you mean "line"'),
+        (["--format", "qwen"], 1, "lacks <|fim_prefix|>"),
+        (["--seq-len", 65], 2, "64 positions"),
+        (["--max-new-tokens", 64], 2, "leaves none"),
+        (["--max-new-tokens", 2, "--tasks", "lines"], 1, "too long"),
+        (["--min-chars", 999], 1, "3 too_few_chars"),
+        (["--valid-fraction", 1e-9], 1, "none is held out"),
+        (["--predictions", "."], 2, "is a folder"),
+    ],
+)
+def test_wrong_settings(work, words, status, message):
+    assert message in command("eval", work / "untrained", work / "source", *words, status=status)
+
+
+def test_wrong_models(work, tmp_path):
+    def failure(model, *words):
+        return command("eval", model, work / "source", *words, status=1)
+
+    assert "cannot be loaded" in failure(work / "source")
+    larger = write_tokenizer(tmp_path / "larger", python_files().values(), 600, special=SENTINELS)
+    assert "embeddings" in failure(work / "untrained", "--tokenizer", larger)
+    deeper = shutil.copytree(work / "untrained", tmp_path / "deeper")
+    config = json.loads((deeper / "config.json").read_text())
+    (deeper / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    assert "lacks the weight" in failure(deeper)
+
+
+def test_a_language_without_a_grammar_has_no_syntax_task(work, tmp_path):
+    source = write_files(tmp_path, {"a.rb": "r = 2\nprint r\n"})
+    assert list(evaluate(work / "untrained", source)[0]["tasks"]) == ["line", "lines"]
+    assert "grammar" in command("eval", work / "untrained", source, "--tasks", "syntax", status=1)
