@@ -1,12 +1,14 @@
 """Reading an example back: which of its ids are sentinels, and in what order its text belongs."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from datakit.infilling.formats import Format, split_layout
-from datakit.kernels import Array
+
+Array = NDArray[Any]  # Not from `kernels`, so that `datakit inspect` need not wait for numba.
 
 
 class Stretch(NamedTuple):

@@ -1,5 +1,7 @@
 """Documents into examples: the stages of `infill` and `tokenize`, composed for one batch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,8 +15,9 @@ from datakit.filters.settings import FilterSettings, TokenFilterSettings
 from datakit.infilling import pieces as splitting
 from datakit.infilling.assembly import assemble, compile_layouts, infill_rules
 from datakit.infilling.formats import Format
-from datakit.infilling.segments import cut_segments
-from datakit.infilling.settings import InfillSettings
+from datakit.infilling.segments import ChooseSpans, cut_segments
+from datakit.infilling.settings import SYNTAX, InfillSettings
+from datakit.infilling.spans import choose_spans
 from datakit.jobs.ledger import Ledger
 from datakit.kernels import Array, content_keys, seed_key
 from datakit.ragged import Ragged, from_column, offsets_of, read_only
@@ -38,6 +41,7 @@ class Recipe:
     overflow: str = "split"
     chat: bool = False
     chat_date: str | None = None
+    language: str | None = None  # Of documents that do not tell theirs.
 
 
 class Maker(Protocol):
@@ -86,7 +90,8 @@ class TextMaker:
             ledger.add("documents.truncated", (lost["number"] == 1).sum())
             ledger.add("tokens.truncated", (lost["stop"] - lost["first"]).sum())
             pieces = pieces[pieces["number"] == 0]
-        segments = cut_segments(tokens, pieces, self._encoder.encode_fragments)
+        with choosing_spans(batch, recipe, ledger) as choose:
+            segments = cut_segments(tokens, pieces, self._encoder.encode_fragments, choose)
         ids, sentinels = assemble(tokens, pieces, segments, self._layouts, recipe.seq_len, self._dtype)
 
         ledger.settle(batch)
@@ -106,6 +111,20 @@ class TextMaker:
             tokens = self._encoder.loosen(tokens, stuck, max(1, (self._rules.room - 1) // 4))
             pieces, stuck = splitting.split(tokens, keys, wanted, self._rules)
         return tokens, pieces, np.bincount(stuck, minlength=len(keys)) > 0
+
+
+@contextmanager
+def choosing_spans(batch: pa.RecordBatch, recipe: Recipe, ledger: Ledger) -> Iterator[ChooseSpans]:
+    """What chooses this batch's spans. Its fallbacks are counted afterwards."""
+    if not recipe.infill or not recipe.infill.mode_shares()[SYNTAX]:
+        yield choose_spans
+        return
+    from datakit.infilling.syntax import SyntaxSpans
+
+    choose = SyntaxSpans([name or recipe.language for name in batch["language"].to_pylist()], batch["path"].to_pylist())
+    yield choose
+    for name, count in choose.counts().items():
+        ledger.add(name, count)
 
 
 def _with_suffix(texts: Ragged, suffix: str) -> Ragged:

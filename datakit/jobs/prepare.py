@@ -84,7 +84,8 @@ def _prepare(
     spec, config = fetch(choice.tokenizer)
     if infilling:
         format = format or formats.default_format(tokenizing.vocabulary(spec))
-        recipe = dataclasses.replace(recipe, format=format)
+        language = source.lang[0] if len(source.lang) == 1 else None
+        recipe = dataclasses.replace(recipe, format=format, language=language)
         infilling = dataclasses.replace(infilling, format=infilling.format or format.name)
     elif plain:
         plain = settle_template(plain, source.chat, choice.tokenizer, config, None if running.overwrite else out)
