@@ -19,4 +19,5 @@ def clean(sources: Sources = None, **flags: Any) -> None:
     if redacted := manifest["counts"].get("redacted"):
         found = ", ".join(f"{count:,} {kind}" for kind, count in redacted.items())
         width = len(text) - len(text.removeprefix("output").lstrip(" "))
-        print(f"{'redacted':<{width}}{found} in {manifest['counts']['documents']['redacted']:,} documents")
+        changed = manifest["counts"]["documents"]["redacted"]
+        print(f"{'redacted':<{width}}{found} in {changed:,} document{'s' * (changed != 1)}")

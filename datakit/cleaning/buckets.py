@@ -31,17 +31,13 @@ def write_keys(path: str, keys: Array) -> None:
 
 
 def shares(keys: int) -> list[tuple[int, int]]:
-    """The range of slices for each task, given how many keys there are.
-
-    Never a single task: that would run in the driver, which cannot fork its workers once it has imported polars.
-    """
-    count = min(max(-(-keys // _KEYS_A_TASK), 2), _SLICES)
+    """The range of slices for each task, given how many keys there are."""
+    count = min(keys // _KEYS_A_TASK + 1, _SLICES)
     return list(itertools.pairwise(_SLICES * i // count for i in range(count + 1)))
 
 
 def group(paths: Sequence[str], firsts: Sequence[int], start: int, stop: int) -> Ragged:
     """The documents of each key that several have, among these slices. File i's rows are numbered from `firsts[i]`."""
-    import polars as pl
 
     def read(path: str) -> Array:
         bounds = np.frombuffer(_read_range(path, 0, _HEADER), "<i8")[[start, stop]] * _ENTRY.itemsize + _HEADER
@@ -52,15 +48,18 @@ def group(paths: Sequence[str], firsts: Sequence[int], start: int, stop: int) ->
     keys = np.concatenate([entries["key"] for entries in found])
     documents = np.concatenate([entries["row"] + np.int64(first) for entries, first in zip(found, firsts, strict=True)])
     del found
-    shared = (
-        pl.LazyFrame({"key": keys, "document": documents})
-        .filter(pl.col("key").is_duplicated())
-        .group_by("key", maintain_order=True)
-        .agg("document", size=pl.len())
-        .collect()
-    )
-    members = shared["document"].explode().to_numpy() if len(shared) else documents[:0]
-    return Ragged(members, offsets_of(shared["size"].to_numpy()))
+    if stop - start == _SLICES:
+        # So few keys are sorted before polars could be imported. And a lone task runs in the driver, which cannot fork
+        # its workers once it has imported polars.
+        order = np.argsort(keys, kind="stable")
+        keys, documents = keys[order], documents[order]
+    else:
+        import polars as pl
+
+        ordered = pl.DataFrame({"key": keys, "document": documents}).sort("key", maintain_order=True)
+        keys, documents = (column.to_numpy() for column in ordered)
+    sizes = np.diff(np.flatnonzero(keys[1:] != keys[:-1]), prepend=-1, append=len(keys) - 1)
+    return Ragged(documents[np.repeat(sizes > 1, sizes)], offsets_of(sizes[sizes > 1]))
 
 
 def _read_range(path: str, start: int, stop: int) -> bytes:

@@ -44,7 +44,7 @@ _TOKENS = (
     (r"SG\.", r"[\w-]{22}\.[\w-]{43,}"),  # SendGrid
     ("dop_v1_", r"[0-9a-f]{64}"),  # DigitalOcean
     ("shp(?:at|ca|pa|ss)_", r"[0-9a-fA-F]{32}"),  # Shopify
-    ("eyJ", r"[\w-]{10,4096}+\.eyJ[\w-]{10,}+\.[\w-]{10,}"),  # JSON Web Token
+    ("eyJ", r"[\w-]{12,4096}+\.eyJ[\w-]{10,}+\.[\w-]{10,}"),  # JSON Web Token
 )
 # An AWS secret key has no prefix, and is known by the name that it is given.
 _AWS_NAME = "(?i:secret_?access_?key|aws_?secret_?key)"
@@ -58,7 +58,7 @@ _TOKEN = re.compile(
 _ENDINGS = (
     "com org net edu gov mil int info biz name pro app dev xyz tech cloud online site email eus cat space systems"
 )
-_ENDINGS += " software digital club live network solutions studio team tools website works example invalid"
+_ENDINGS += " software digital club live network solutions studio team tools website works example test invalid"
 _NOT_COUNTRIES = {"py", "js", "ts", "rb", "sh", "md", "cs", "go", "kt", "gz", "so", "mt", "wt"}
 _DOMAIN = re.compile(r"@(?:[A-Za-z0-9-]{1,63}\.){1,8}([A-Za-z]{2,12})(?![A-Za-z0-9_(]|\.[A-Za-z0-9])")
 _LOCAL_BACKWARDS = re.compile(r"\w(?:[\w.%+-]{0,62}\w)?", re.ASCII)
@@ -102,7 +102,8 @@ class _Kind(NamedTuple):
     placeholder: str
 
 
-_TOKEN_HINT = rf"(?:{'|'.join(prefix for prefix, _ in _TOKENS)})[\w-]{{8}}|services/T|{_AWS_NAME}"
+_PREFIXES = "|".join(prefix for prefix, _ in _TOKENS)
+_TOKEN_HINT = rf"(?:^|[^A-Za-z0-9]|\\[nrt])(?:{_PREFIXES})[\w/-]{{12}}|{_AWS_NAME}"
 KINDS = {
     "private_key": _Kind("PRIVATE KEY", _private_keys, "<PRIVATE_KEY>"),
     "token": _Kind(_TOKEN_HINT, _tokens, "<TOKEN>"),

@@ -1,6 +1,5 @@
 """Which candidates stay. Each is compared with those that were kept before it, so similarity is never chained."""
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,6 +10,9 @@ from datakit.ragged import Ragged
 # A licence header can put thousands of unrelated documents in one bucket. A candidate meets only the latest of them,
 # which keeps the time linear. True duplicates also meet in other buckets, where they are alone.
 _REACH = 128
+# A close copy of a dropped document goes with it, if it is nearly as like the one that was kept. Otherwise the copy
+# would stay whenever its original was dropped narrowly. Close is so far above the threshold, and nearly so far below.
+_MARGIN = 0.1
 
 
 def choose(
@@ -30,7 +32,8 @@ def choose(
         for part in buckets:
             links.append(_link(part.values, part.offsets, distinct, latest, bucket_count, link_count))
             bucket_count, link_count = bucket_count + part.size, link_count + len(links[-1])
-        needed = math.ceil(threshold * signatures.shape[1] - 1e-9)
+        shares = threshold + np.array([0, _MARGIN, -_MARGIN])
+        needed = np.ceil(shares * signatures.shape[1] - 1e-9).astype(np.int64)
         _judge(order, signatures, latest, _joined(links, link_count), bucket_count, needed, keepers)
     return keepers[originals], keepers[originals] == originals
 
@@ -75,31 +78,42 @@ def _link(members: Array, offsets: Array, distinct: Array, latest: Array, bucket
 
 @kernel
 def _judge(
-    order: Array, signatures: Array, latest: Array, links: Array, bucket_count: int, needed: int, keepers: Array
+    order: Array, signatures: Array, latest: Array, links: Array, bucket_count: int, needed: Array, keepers: Array
 ) -> None:
     """Point `keepers` of each duplicate at the kept candidate that it is most like.
 
-    Once a candidate is kept, its links are reused to chain its buckets' kept members: (candidate, link before it).
+    `needed` holds the agreeing bytes at the threshold, and at the margin above and below it. Once a candidate is
+    judged, its links are reused to chain its buckets' kept members, or their dropped ones: (candidate, link before).
     """
-    newest = np.full(bucket_count, -1)
+    newest = np.full((bucket_count, 2), -1)
     compared_with = np.full(len(keepers), -1)
     for candidate in order:
-        ours, best, link = signatures[candidate], needed - 1, latest[candidate]
-        while link >= 0:
-            kept, steps = newest[links[link, 0]], 0
-            while kept >= 0 and steps < _REACH:
-                other = links[kept, 0]
-                if compared_with[other] != candidate:
-                    compared_with[other] = candidate
-                    theirs, agreeing = signatures[other], np.int32(0)
-                    for i in range(len(ours)):
-                        agreeing = np.int32(agreeing + (ours[i] == theirs[i]))
-                    if agreeing > best or (agreeing == best >= needed and other < keepers[candidate]):
-                        best, keepers[candidate] = agreeing, other
-                kept, steps = links[kept, 1], steps + 1
-            link = links[link, 1]
-        link = latest[candidate] if best < needed else -1
+        for dropped in range(2):
+            best, link = needed[dropped] - 1, latest[candidate]
+            while link >= 0:
+                met, steps = newest[links[link, 0], dropped], 0
+                while met >= 0 and steps < _REACH:
+                    other = links[met, 0]
+                    if compared_with[other] != candidate:
+                        compared_with[other] = candidate
+                        agreeing, keeper = _agreeing(signatures, candidate, other), keepers[other]
+                        is_tie = agreeing == best >= needed[dropped] and keeper < keepers[candidate]
+                        if (agreeing > best or is_tie) and _agreeing(signatures, candidate, keeper) >= needed[2]:
+                            best, keepers[candidate] = agreeing, keeper
+                    met, steps = links[met, 1], steps + 1
+                link = links[link, 1]
+            if keepers[candidate] != candidate:
+                break
+        link, side = latest[candidate], int(keepers[candidate] != candidate)
         while link >= 0:
             bucket, following = links[link, 0], links[link, 1]
-            links[link, 0], links[link, 1] = candidate, newest[bucket]
-            newest[bucket], link = link, following
+            links[link, 0], links[link, 1] = candidate, newest[bucket, side]
+            newest[bucket, side], link = link, following
+
+
+@kernel
+def _agreeing(signatures: Array, first: int, second: int) -> int:
+    count = np.int32(0)
+    for i in range(signatures.shape[1]):
+        count = np.int32(count + (signatures[first, i] == signatures[second, i]))
+    return int(count)

@@ -29,7 +29,8 @@ def plan(output: Output) -> Plan:
         state = {
             "_data_files": [{"filename": shard["file"].rpartition("/")[2]} for shard in output.shards(split)],
             "_fingerprint": xxhash.xxh3_64_hexdigest(repr(about).encode()),
-            **{"_format_kwargs": {}, "_output_all_columns": False},
+            "_format_kwargs": {},
+            "_output_all_columns": False,
             **dict.fromkeys(("_format_columns", "_format_type", "_split")),
         }
         entries += [text_file(f"{split}/dataset_info.json", "{}"), text_file(f"{split}/state.json", json.dumps(state))]

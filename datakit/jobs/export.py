@@ -82,7 +82,7 @@ def _is_needed(out: str, record: _Record, overwrite: bool) -> bool:
     if not storage.is_url(out) and os.path.lexists(out) and not os.path.isdir(out):
         raise DatakitError(f"{out}: is a file, not a folder. Choose another --out.")
     if (earlier := _earlier(out)) is None:
-        foreign = [name for name in storage.list_names(out) if name != WORK and not name.endswith(storage.TEMPORARY)]
+        foreign = [name for name in storage.list_names(out) if name != WORK and not _is_leftover(name)]
         if not all(map(is_lock_file, storage.list_names(storage.join(out, WORK)))):
             foreign.append(WORK)
     else:
@@ -101,6 +101,11 @@ def _is_needed(out: str, record: _Record, overwrite: bool) -> bool:
     raise DatakitError(f"{out}: {problem}. Add --overwrite to replace it, or choose another --out.")
 
 
+def _is_leftover(name: str) -> bool:
+    """A record that a killed export was writing."""
+    return name.startswith(RECORD) and name.endswith(storage.TEMPORARY)
+
+
 def _size(out: str, name: str) -> int | None:
     path = storage.join(out, name)
     return storage.size(path) if storage.exists(path) else None
@@ -109,6 +114,8 @@ def _size(out: str, name: str) -> int | None:
 def _write(out: str, plan: Plan, record: _Record) -> None:
     """On a disk, all files are made in a hidden folder and then moved, so a failure leaves an earlier export whole."""
     place = out if storage.is_url(out) else storage.join(out, WORK, "export")
+    for name in filter(_is_leftover, storage.list_names(out)):
+        storage.remove(storage.join(out, name))
     earlier = _earlier(out)
     taken_over = earlier is None or place == out
 

@@ -1,0 +1,119 @@
+"""Which duplicates `clean` removes, judged by exact Jaccard similarity."""
+
+import random
+
+import pytest
+
+import datakit
+from tests.cleaning.support import code, contents, dropped, duplicates, edited, jaccard
+from tests.outputs import jsonl
+
+
+@pytest.fixture
+def clean(tmp_path):
+    def run(texts, **settings):
+        source = jsonl(tmp_path / "a.jsonl", texts)
+        datakit.clean(source, **{"out": tmp_path / "out", "overwrite": True, "workers": 1, **settings})
+        return tmp_path / "out"
+
+    return run
+
+
+def test_planted_copies_go_and_files_that_share_a_licence_stay(clean):
+    draw, licence = random.Random(0), code("licence", 40)
+    texts = [licence + code(seed, draw.randrange(20, 90)) for seed in range(1200)]  # At most half alike.
+    originals = dict(enumerate(draw.sample(range(1200), 500), 1200))
+    texts += [edited(texts[original], draw.uniform(0, 0.3), copy) for copy, original in originals.items()]
+    removed = duplicates(clean(texts, task_bytes=500_000))
+    close = [copy for copy, original in originals.items() if jaccard(texts[copy], texts[original]) >= 0.85]
+    assert len(close) > 50
+    assert all(removed.get(copy) == originals[copy] for copy in close)
+    assert all(jaccard(texts[gone], texts[stays]) > 0.55 for gone, stays in removed.items())
+    assert min(removed) >= 1200
+
+
+def test_similarity_is_not_chained(clean):
+    lines = code(0, 400).splitlines(keepends=True)
+    texts = ["".join(lines[start : start + 100]) for start in range(0, 300, 5)]  # Neighbours are 0.9 alike.
+    removed = duplicates(clean(texts))
+    assert 9 <= len(texts) - len(removed) <= 22
+    assert all(stays not in removed and jaccard(texts[gone], texts[stays]) > 0.5 for gone, stays in removed.items())
+
+
+def test_modes_and_reasons(clean):
+    first, near = code(0), edited(code(0), 0)
+    texts = [first, first.replace(" ", "").replace("\n", "\r\n\u00a0"), near, near + "\n", code(1)]
+    assert contents(clean(texts, dedup="none")) == texts
+    assert duplicates(clean(texts, dedup="exact")) == {1: 0, 3: 2}
+    out = clean(texts)
+    assert duplicates(out) == {1: 0, 2: 0, 3: 0}
+    assert [row["reason"] for row in dropped(out).values()] == ["exact_duplicate", "near_duplicate", "near_duplicate"]
+    assert contents(out) == [texts[0], texts[4]]
+
+
+def test_threshold_ngram_and_permutations_are_obeyed(clean):
+    first = code(0, 100)
+    texts = [first, edited(first, 0.17), " ".join(reversed(first.split()))]
+    assert 0.5 < jaccard(first, texts[1]) < 0.6
+    assert duplicates(clean(texts, filters="none")) == {}
+    assert duplicates(clean(texts, filters="none", threshold=0.4, permutations=100)) == {1: 0}
+    assert duplicates(clean(texts, filters="none", threshold=1, ngram=1)) == {2: 0}
+
+
+def test_texts_shorter_than_a_shingle_match_only_exactly(clean):
+    assert duplicates(clean(["a + b", "a - b", "a+b", "{}", "[]", "{ }"], filters="none")) == {2: 0, 5: 3}
+
+
+def test_text_without_spaces(clean):
+    draw = random.Random(0)
+    first, other = ("".join(map(chr, draw.choices(range(0x4E00, 0x9000), k=500))) for _ in range(2))
+    assert duplicates(clean([first, other, first[:250] + "的" + first[250:]], filters="none")) == {2: 0}
+
+
+def test_a_filtered_document_takes_no_other_with_it(clean):
+    out = clean(["// auto-generated\n" + code(0), code(0), ""])
+    assert contents(out) == [code(0)]
+    assert [(row["reason"], row["duplicate_of"]) for row in dropped(out).values()] == [
+        ("generated", None),
+        ("empty", None),
+    ]
+
+
+def test_a_duplicate_across_splits_leaves_train(tmp_path):
+    splits = {
+        "train": [code(0), code(1), code(2), code(3)],
+        "validation": [code(3), edited(code(1), 0)],
+        "test": [code(0), code(3)],
+    }
+    sources = [jsonl(tmp_path / f"{name}.jsonl", texts) for name, texts in splits.items()]
+    datakit.clean(sources, out=tmp_path / "out", workers=1)
+    assert [contents(tmp_path / "out", name) for name in splits] == [
+        [code(2)],
+        splits["validation"][1:],
+        splits["test"],
+    ]
+    assert {source: row["duplicate_of"] for source, row in dropped(tmp_path / "out").items()} == {
+        "train.jsonl:1": "test.jsonl:1",
+        "train.jsonl:2": "validation.jsonl:2",
+        "train.jsonl:4": "test.jsonl:2",
+        "validation.jsonl:1": "test.jsonl:2",
+    }
+
+
+def test_a_held_out_share_has_no_copy_in_train(clean):
+    texts = [text for seed in range(60) for text in (code(seed), edited(code(seed), 0))]
+    held_out = {
+        texts.index(text) // 2 for text in contents(clean(texts, dedup="none", valid_fraction=0.3), "validation")
+    }
+    out = clean(texts, valid_fraction=0.3)
+    assert sorted(texts.index(text) // 2 for text in contents(out, "validation")) == sorted(held_out) != []
+    assert [texts.index(text) // 2 for text in contents(out)] == sorted(set(range(60)) - held_out)
+
+
+@pytest.mark.parametrize("ending", ["", "// {}\n"])
+def test_a_hundred_thousand_copies(clean, ending):
+    """Comparing all pairs would take hours. benchmarks/dedup.py shows that the time is linear."""
+    text = code(0, 8)
+    out = clean((text + ending.format(i) for i in range(100_000)), task_bytes=8 << 20)
+    assert contents(out) == [text + ending.format(0)]
+    assert duplicates(out) == dict.fromkeys(range(1, 100_000), 0)
