@@ -37,8 +37,8 @@ def is_lock_file(name: str) -> bool:
 
 @contextlib.contextmanager
 def locked(out: str) -> Iterator[str]:
-    """Gives the path of the claim."""
-    work = storage.join(out, WORK)
+    """Gives the path of the claim, which is good from any folder."""
+    work = storage.join(out if storage.is_url(out) else os.path.abspath(out), WORK)
     claim = storage.join(work, f"{_LOCK}-{os.urandom(8).hex()}")
     with contextlib.ExitStack() as stack:
         if not storage.is_url(out):
