@@ -1,0 +1,72 @@
+# Every target builds the environment that it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python
+# Pinned for development only. pip installs it, since uv would pass over a CPU build that pip is set up to find.
+TORCH := torch==2.13.0
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+DEMO := datakit-out/demo
+# The modules and packages of the standard library, without what is installed beside them.
+STDLIB := import pathlib, shlex, sysconfig; top = pathlib.Path(sysconfig.get_path("stdlib")); \
+	print(shlex.join(str(p) for p in sorted(top.iterdir()) if p.suffix == ".py" or (p / "__init__.py").exists()))
+
+# Without cached bytecode, each process would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo demo-train test test-quick lint bench
+
+demo: .venv/base.stamp
+	@$(BIN)/datakit infill $(shell $(BIN)/python -c '$(STDLIB)') --lang python --out $(DEMO)/examples --overwrite >/dev/null
+	$(BIN)/datakit pack $(DEMO)/examples --out $(DEMO)/packed --overwrite >/dev/null
+	$(BIN)/datakit inspect $(DEMO)/packed --samples 1
+
+demo-train: demo .venv/ddp.stamp
+	rm -rf $(DEMO)/run
+	$(BIN)/python -m datakit.trainers.ddp --config demo
+
+test: .venv/test.stamp .venv-tpu/tpu.stamp
+	.ci/system-packages
+	$(PYTEST)
+
+test-quick: .venv/test.stamp
+	$(PYTEST) -m "not slow"
+
+lint: .venv/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	.ci/typecheck
+
+# make bench [CORPUS=folder-of-java-files] [ONLY="main large"]
+bench: .venv/bench.stamp
+	$(BIN)/python -m benchmarks.run $(ONLY) $(if $(CORPUS),--corpus "$(CORPUS)")
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "datakit needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/base.stamp: pyproject.toml | $(BIN)/uv
+	$(INSTALL) $(BIN)/python -e .
+	@touch $@
+
+.venv/torch.stamp: | $(BIN)/uv
+	$(BIN)/pip install --quiet --no-compile --no-deps $(TORCH)
+	@touch $@
+
+.venv/ddp.stamp: pyproject.toml .venv/torch.stamp
+	$(INSTALL) $(BIN)/python -e ".[ddp]"
+	@touch $@
+
+.venv/test.stamp: pyproject.toml .venv/torch.stamp
+	$(INSTALL) $(BIN)/python -e ".[hub,ray,s3,eval,ddp,zero,trainium,wandb]" --group test
+	@touch $@
+
+.venv/bench.stamp: pyproject.toml .venv/torch.stamp
+	$(INSTALL) $(BIN)/python -e ".[hub,eval,ddp]" --group bench
+	@touch $@
+
+.venv-tpu/tpu.stamp: pyproject.toml | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip .venv-tpu
+	$(BIN)/pip --python .venv-tpu/bin/python install --quiet --no-compile --no-deps $(TORCH)
+	$(INSTALL) .venv-tpu/bin/python -e ".[tpu]"
+	@touch $@

@@ -1,0 +1,114 @@
+import json
+import shutil
+
+import pyarrow as pa
+import pytest
+
+import datakit
+from datakit.shards.files import write_shard
+from tests import tokenizers as small
+from tests.outputs import command, jsonl
+
+TEXTS = [small.CODE[: 500 * n] for n in range(12)]
+SHARD = "train/data-00000.arrow"
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("made")
+    data = jsonl(folder / "d.jsonl", TEXTS)
+    datakit.infill(data, out=folder / "out", tokenizer=small.folder("gpt2"), seq_len=200, rate=1, pack=True)
+    return folder / "out"
+
+
+@pytest.fixture
+def out(made, tmp_path):
+    return shutil.copytree(made, tmp_path / "out")
+
+
+def edit_manifest(out, change):
+    manifest = json.loads((out / "manifest.json").read_text())
+    change(manifest)
+    (out / "manifest.json").write_text(json.dumps(manifest))
+
+
+def edit_rows(out, change):
+    """Rewrite the shard with a correct checksum, as a faulty writer would have."""
+    table = pa.ipc.open_stream((out / SHARD).read_bytes()).read_all()
+    rows = table.to_pylist()
+    change(rows)
+    shard = write_shard(str(out), SHARD, "train", table.schema, [pa.RecordBatch.from_pylist(rows, table.schema)])
+    edit_manifest(out, lambda manifest: manifest["shards"][0].update(bytes=shard["bytes"], checksum=shard["checksum"]))
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def set_id(place, value):
+    return lambda out: edit_rows(out, lambda rows: rows[0]["input_ids"].__setitem__(place, value))
+
+
+DAMAGE = {
+    "flipped byte": (lambda out: flip(out / SHARD), f"{SHARD}: its checksum"),
+    "truncated": (lambda out: (out / SHARD).write_bytes((out / SHARD).read_bytes()[:-8]), f"{SHARD}: has .* bytes"),
+    "missing": (lambda out: (out / SHARD).unlink(), f"{SHARD}: this shard is missing"),
+    "stray": (lambda out: shutil.copy(out / SHARD, out / "train/data-00009.arrow"), "data-00009.arrow: .* not list"),
+    "id": (set_id(0, 5000), f"{SHARD}: it has the id 5000"),
+    "sentinels": (set_id(-1, 7), f"{SHARD}: piece .* sentinels"),
+    "lengths": (lambda out: edit_rows(out, lambda rows: rows[0]["input_ids"].pop()), f"{SHARD}: .*seq_lengths"),
+    "lost row": (lambda out: edit_rows(out, list.pop), f"{SHARD}: it has .* unlike the manifest"),
+    "long row": (lambda out: edit_manifest(out, lambda m: m.update(seq_len=150)), "longer than 150"),
+    "sums": (lambda out: edit_manifest(out, lambda m: m["counts"]["tokens"].update(source=1)), "counts.tokens.source"),
+    "drops": (lambda out: (out / "dropped.parquet").unlink(), "dropped.parquet: missing"),
+    "tokenizer": (
+        lambda out: shutil.copy(f"{small.folder('llama3')}/tokenizer.json", out / "tokenizer"),
+        "tokenizer: is not",
+    ),
+    "no manifest": (lambda out: (out / "manifest.json").unlink(), "no manifest.json"),
+    "bad manifest": (lambda out: edit_manifest(out, lambda m: m.pop("counts")), "manifest.json: damaged"),
+    "newer": (lambda out: edit_manifest(out, lambda m: m.update(format_version=2)), "Upgrade datakit"),
+}
+
+
+@pytest.mark.parametrize("case", DAMAGE)
+def test_damage_is_found_and_the_file_is_named(case, out):
+    damage, message = DAMAGE[case]
+    assert datakit.verify(out)["shards"] == 1
+    damage(out)
+    with pytest.raises(datakit.DatakitError, match=message):
+        datakit.verify(out)
+
+
+def test_only_the_sources_show_a_wrong_token(out):
+    def change(rows):
+        ids = rows[0]["input_ids"]
+        ids[next(i for i in range(len(ids)) if 0 < ids[i] < 900)] = 0
+
+    edit_rows(out, change)
+    datakit.verify(out)
+    with pytest.raises(datakit.DatakitError, match=r"d\.jsonl:\d+: differs"):
+        datakit.verify(out, source=True)
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        ([*TEXTS[:-1], TEXTS[-1] + "more"], r"d\.jsonl:12: differs"),
+        ([*TEXTS, "new"], r"d\.jsonl:13: is in the sources, and neither"),
+        (TEXTS[:-1], "from no document"),
+    ],
+)
+def test_sources_that_differ_are_named(texts, message, made, tmp_path):
+    with pytest.raises(datakit.DatakitError, match=message):
+        datakit.verify(made, source=jsonl(tmp_path / "d.jsonl", texts))
+
+
+def test_the_command_takes_sources_that_have_moved_and_fails_with_status_1(out, tmp_path):
+    result = command("verify", out, "--source", jsonl(tmp_path / "d.jsonl", TEXTS))
+    assert (result.returncode, "All 11 kept documents" in result.stdout) == (0, True)
+    flip(out / SHARD)
+    result = command("verify", out)
+    assert (result.returncode, SHARD in result.stderr, "Traceback" in result.stderr) == (1, True, False)
