@@ -8,7 +8,7 @@ text after the last span. The end-of-text token follows every order.
 import dataclasses
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from datakit.errors import UsageError, suggest
 from datakit.settings import read_toml
@@ -18,6 +18,22 @@ P, M, S = "{prefix}", "{middle}", "{suffix}"
 MAX_SPANS = 16
 
 
+class RepositoryLayout(NamedTuple):
+    """`opening` name `separator` `file` path newline text `separator` `file` path newline text ..."""
+
+    opening: str
+    file: str
+    separator: str  # Text, not a sentinel.
+    path_in_prefix: bool  # Else the path of an infilled file stands before the format's first sentinel.
+
+
+# By the name of the format that each goes with.
+REPOSITORY_LAYOUTS = {
+    "starcoder": RepositoryLayout("<repo_name>", "<file_sep>", "", True),
+    "qwen": RepositoryLayout("<|repo_name|>", "<|file_sep|>", "\n", False),
+}
+
+
 @dataclass(frozen=True)
 class Format:
     name: str
@@ -25,6 +41,7 @@ class Format:
     spm: Order = ()  # The order used at --spm-rate, if the format has a second one.
     max_spans: int = 1
     first_number: int = 1
+    repo_level: bool = False  # Its examples are in `REPOSITORY_LAYOUTS[name]`.
 
     @property
     def orders(self) -> list[Order]:
@@ -43,6 +60,7 @@ class Format:
     @property
     def sentinels(self) -> list[str]:
         items = [item for order in self.orders for item in self.layout(order, self.max_spans)]
+        items += REPOSITORY_LAYOUTS[self.name][:2] if self.repo_level else ()
         return list(dict.fromkeys(item for item in items if isinstance(item, str)))
 
     def describe(self) -> dict[str, Any]:
@@ -81,12 +99,23 @@ FORMATS = {
 
 
 def all_sentinels() -> set[str]:
-    return {sentinel for format in FORMATS.values() for sentinel in format.sentinels}
+    formats = [*FORMATS.values(), *(at_repo_level(FORMATS[name]) for name in REPOSITORY_LAYOUTS)]
+    return {sentinel for format in formats for sentinel in format.sentinels}
 
 
-def default_format(vocab: Container[str]) -> Format:
-    fitting = (format for format in FORMATS.values() if all(sentinel in vocab for sentinel in format.sentinels))
-    return next(fitting, FORMATS["codegen"])
+def default_format(vocab: Container[str], repo_level: bool = False) -> Format:
+    formats = [FORMATS[name] for name in (REPOSITORY_LAYOUTS if repo_level else FORMATS)]
+    chosen = next((each for each in formats if all(sentinel in vocab for sentinel in each.sentinels)), formats[0])
+    return at_repo_level(chosen) if repo_level else chosen
+
+
+def at_repo_level(format: Format) -> Format:
+    own = dataclasses.replace(format, repo_level=False)
+    if format.name not in REPOSITORY_LAYOUTS or own.describe() != FORMATS[format.name].describe():
+        raise UsageError(
+            f"The format {format.name} has no layout for repositories. Choose {' or '.join(REPOSITORY_LAYOUTS)}."
+        )
+    return dataclasses.replace(format, repo_level=True)
 
 
 def named_format(name: str) -> Format:

@@ -21,9 +21,9 @@ _CHUNK = 1024
 _READS_PER_CHUNK = 64  # Ordinary code needs 1 to 13.
 _LOGGED_READ = 16  # What a read counts for while each of its characters is logged.
 _BYTES_PER_ROUND = 12  # Ordinary code advances by 50 or more.
-_LOG_EVERY = 128
+_LOG_EVERY = 96
 _ODD_GROWTH = 12  # A round is odd if it meets an error, or leaves the stack deeper by this much.
-_ODD_ROUNDS = 24  # In a row.
+_ODD_ROUNDS = 16  # In a row.
 _DEEP_INDENT = re.compile(rb"\n[ \t]{24,}")
 
 
@@ -54,7 +54,8 @@ class _Watch:
         self._data, self._tolerant = data, tolerant
         self._reads = _READS_PER_CHUNK * (len(data) // _CHUNK + 8)
         self._rounds = len(data) // _BYTES_PER_ROUND + 64
-        self._unlogged = self._odd_rounds = self._growth = 0
+        self._end = len(data.rstrip()) - _CHUNK  # From there on it takes many rounds to balance the tree.
+        self._unlogged = self._logged_at = self._odd_rounds = self._growth = 0
         self._met_error = self._was_recovering = False
         self.logging = self.paused = False
         self.verdict = ""
@@ -75,7 +76,7 @@ class _Watch:
             elif message.startswith(("resume version", "skip_token")):
                 self._met_error = True
 
-    def pauses(self, _offset: int, recovering: bool) -> bool:
+    def pauses(self, offset: int, recovering: bool) -> bool:
         """Called after each round."""
         self._rounds -= 1
         self._unlogged += 1
@@ -85,10 +86,13 @@ class _Watch:
         was_logging = self.logging
         if was_logging:
             self.logging = self._met_error or self._growth >= _ODD_GROWTH
-            self._odd_rounds, self._unlogged = (self._odd_rounds + 1) * self.logging, 0
+            self._odd_rounds, self._unlogged, self._logged_at = (self._odd_rounds + 1) * self.logging, 0, offset
         else:
             self.logging = self._unlogged >= _LOG_EVERY or not self._was_recovering
-        if self._rounds < 0 or self._odd_rounds >= _ODD_ROUNDS:
+        stalled = self._unlogged >= _LOG_EVERY and offset < min(
+            self._end, self._logged_at + _LOG_EVERY * _BYTES_PER_ROUND
+        )
+        if stalled or self._rounds < 0 or self._odd_rounds >= _ODD_ROUNDS:
             self.verdict = TOO_HARD
         elif (recovering or self._met_error) and not self._tolerant:
             self.verdict = self.verdict or UNPARSED

@@ -18,6 +18,7 @@ class InfillSettings:
     rate: float = option(0.5, "The share of pieces that are infilled.", low=0, high=1)
     spans: str = option("char", "Where spans start and end: char, token, line, syntax, or a mix: syntax=0.9,char=0.1.")
     spm_rate: float = option(0.5, "The share of infilled pieces in SPM order, in formats that have it.", low=0, high=1)
+    repo_level: bool = option(False, "Put a repository's files into examples together, with their paths.")
 
     def __post_init__(self) -> None:
         self.mode_shares()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from datakit.infilling.formats import Format, split_layout
+from datakit.infilling.formats import REPOSITORY_LAYOUTS, Format, RepositoryLayout, split_layout
 
 Array = NDArray[Any]  # Not from `kernels`, so that `datakit inspect` need not wait for numba.
 
@@ -23,6 +23,9 @@ class Reading(NamedTuple):
     stretches: list[Stretch]  # In the order of the original text.
     infilled: bool
     ends: bool  # With the end-of-text token.
+    # At repository level `stretches` are the last file, with its path. These are the name and then the other files.
+    context: tuple[Stretch, ...] = ()
+    separator: str = ""  # The text with which each of those ends.
 
 
 class Reader:
@@ -35,7 +38,11 @@ class Reader:
         self._is_control = np.zeros(max(vocab.values()) + 1, bool)
         self._is_control[controls] = True
         self._gaps: dict[tuple[int, ...], list[list[list[int]]]] = {(): [[[0]]], (eos,): [[[0], []]]}
+        self._repositories: dict[int, tuple[int, RepositoryLayout]] = {}
         for format in formats:
+            if format.repo_level:
+                layout = REPOSITORY_LAYOUTS[format.name]
+                self._repositories[vocab[layout.opening]] = vocab[layout.file], layout
             for order in format.orders:
                 for spans in range(1, format.max_spans + 1):
                     sentinels, gaps = split_layout(format.layout(order, spans))
@@ -46,6 +53,26 @@ class Reader:
         skip = int(self._bos is not None)
         if skip and (len(ids) == 0 or ids[0] != self._bos):
             return None
+        if self._repositories and len(ids) > skip and int(ids[skip]) in self._repositories:
+            return self._read_repository(ids, skip)
+        return self._read_piece(ids, skip)
+
+    def _read_repository(self, ids: Array, skip: int) -> Reading | None:
+        file, layout = self._repositories[int(ids[skip])]
+        places = (np.flatnonzero(self._is_control[ids[skip:]]) + skip).tolist()
+        files = int((ids[places] == file).sum())
+        if files == 0 or (ids[places[1 : files + 1]] != file).any():
+            return None
+        context = tuple(Stretch(places[i] + 1, places[i + 1], [0]) for i in range(files))
+        start = text = places[files] + 1
+        if len(places) > files + 2 and not layout.path_in_prefix:
+            text = places[files + 1]
+        if not (reading := self._read_piece(ids, text)):
+            return None
+        path = [Stretch(start, text, [])] if start < text else []
+        return reading._replace(stretches=path + reading.stretches, context=context, separator=layout.separator)
+
+    def _read_piece(self, ids: Array, skip: int) -> Reading | None:
         places = np.flatnonzero(self._is_control[ids[skip:]]) + skip
         sentinels = tuple(ids[places].tolist())
         bounds = list(zip([skip, *(places + 1).tolist()], [*places.tolist(), len(ids)], strict=True))

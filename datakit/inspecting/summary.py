@@ -13,6 +13,7 @@ _NOTES = {
     "documents.truncated": "documents were truncated",
     "tokens.truncated": "tokens were lost to truncation",
     "examples.cut_between_tokens": "examples were cut between tokens, since other cuts did not fit the row",
+    "documents.without_repository": "documents name no repository, so each of their tables counts as one",
     "documents.no_grammar": "documents are in a language with no grammar here, and got character spans",
     "documents.unparsed": "documents do not parse, and got character spans",
     "documents.too_hard_to_parse": "documents are too large or too odd to parse quickly, and got character spans",

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from datakit.jobs.chats import ChatMaker, settle_template
 from datakit.jobs.examples import Maker, Recipe, TextMaker
 from datakit.jobs.finishing import describe_tokens
 from datakit.jobs.folder import Identity
-from datakit.jobs.reading import Corpus, Paths, Portion
+from datakit.jobs.reading import Corpus, Paths, Share
 from datakit.jobs.rows import Packer
 from datakit.jobs.run import Manifest, Run, run_job
 from datakit.jobs.settings import (
@@ -78,12 +79,14 @@ def _prepare(
     filters = build(FilterSettings, values).with_preset("code" if infilling else "none")
     recipe = Recipe(shape.seq_len, running.seed, filters, build(TokenFilterSettings, values), infilling)
     format = formats.named_format(infilling.format) if infilling and infilling.format else None
+    if format and infilling and infilling.repo_level:
+        format = formats.at_repo_level(format)
     out = storage.normalize(running.out or (PACKED_OUT if shape.pack else EXAMPLES_OUT))
     corpus = Corpus(sources, source, reading, out)
 
     spec, config = fetch(choice.tokenizer)
     if infilling:
-        format = format or formats.default_format(tokenizing.vocabulary(spec))
+        format = format or formats.default_format(tokenizing.vocabulary(spec), infilling.repo_level)
         language = source.lang[0] if len(source.lang) == 1 else None
         recipe = dataclasses.replace(recipe, format=format, language=language)
         infilling = dataclasses.replace(infilling, format=infilling.format or format.name)
@@ -111,7 +114,13 @@ def _prepare(
 
     def work(run: Run) -> Manifest:
         tokenizer.save(storage.join(run.out, TOKENIZER))
-        portions = corpus.portions(run)
+        found = corpus.portions(run)
+        portions: Sequence[Share] = found
+        earlier: list[dict[str, Any]] = []
+        if infilling and infilling.repo_level:
+            from datakit.jobs.regrouping import regroup
+
+            portions, earlier = regroup(run, found, recipe, run.scratch("dropped"))
         _rehearse(encoder, maker, portions)
         packer = None
         if shape.pack:
@@ -120,10 +129,10 @@ def _prepare(
         _loaded.clear()
         _loaded[job.key] = encoder, maker
         results = run.stage(command, [Task(job.process, (portion,), portion.size) for portion in portions])
-        counts = accounts.total(result["counts"] for result in results)
+        counts = accounts.total(result["counts"] for result in earlier + results)
         corpus.check_found(counts)
         shards = packer.finish(run, results) if packer else [s for result in results for s in result["shards"]]
-        accounts.write_dropped(run.out, accounts.read_dropped(job.dropped, results))
+        accounts.write_dropped(run.out, accounts.read_dropped(job.dropped, earlier + results))
         return describe_tokens(
             run.out,
             corpus.splits,
@@ -141,10 +150,14 @@ def _prepare(
 
 
 def _maker(encoder: Encoder, recipe: Recipe) -> Maker:
+    if recipe.infill and recipe.infill.repo_level:
+        from datakit.jobs.repositories import RepositoryMaker
+
+        return RepositoryMaker(encoder, recipe)
     return ChatMaker(encoder, recipe) if recipe.chat else TextMaker(encoder, recipe)
 
 
-def _rehearse(encoder: Encoder, maker: Maker, portions: list[Portion]) -> None:
+def _rehearse(encoder: Encoder, maker: Maker, portions: Sequence[Share]) -> None:
     """Try the engine on real data, and load the kernels once, for forked workers to inherit."""
     batch = next((batch for portion in portions[:1] for batch in portion.read()), None)
     if batch is None:
@@ -173,7 +186,7 @@ class _Job:
     def key(self) -> tuple[Any, ...]:
         return self.tokenizer_checksum, self.engine, repr(self.recipe)
 
-    def process(self, portion: Portion) -> dict[str, Any]:
+    def process(self, portion: Share) -> dict[str, Any]:
         """One task: a portion's documents into one shard for each split."""
         if self.key not in _loaded:
             tokenizer = tokenizing.Tokenizer.load(storage.join(self.out, TOKENIZER))

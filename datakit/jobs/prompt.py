@@ -2,12 +2,14 @@
 
 import functools
 import os
+from collections.abc import Mapping
 from typing import Literal
 
 from datakit import storage
 from datakit.errors import UsageError
 from datakit.infilling import formats
-from datakit.infilling.formats import Format
+from datakit.infilling.formats import REPOSITORY_LAYOUTS, Format
+from datakit.infilling.repositories import arrange, path_line
 from datakit.shards.manifest import MANIFEST, TOKENIZER, open_output
 from datakit.tokenization import anatomy
 from datakit.tokenization.engines import Reference
@@ -24,19 +26,30 @@ def infill_prompt(
     tokenizer: str | os.PathLike[str] = "codegen25",
     format: str | os.PathLike[str] | None = None,
     order: Literal["psm", "spm"] = "psm",
+    repository: str | None = None,
+    path: str | None = None,
+    files: Mapping[str, str] | None = None,
 ) -> list[int]:
     """The ids after which a model writes the text between `prefix` and `suffix`: those that it saw in training.
 
     `tokenizer` and `format` are as for `datakit infill`. An output folder as `tokenizer` supplies both.
+    With the `repository`'s name and this file's `path`, the prompt is that of `--repo-level`, after other `files`
+    (paths and their texts).
     """
+    repo_level = (repository, path, files) != (None, None, None)
+    if repo_level and not (isinstance(repository, str) and isinstance(path, str) and isinstance(files or {}, Mapping)):
+        raise UsageError('Give a repository and a path, as in repository="r", path="b.py", files={"a.py": "..."}.')
     name, own = os.fspath(tokenizer), None if format is None else os.fspath(format)
-    stamps = [_stamp(path) for path in (name, f"{name}/{MANIFEST}", f"{name}/tokenizer.json", own or "")]
-    return _cached(name, own, *stamps).prompt(prefix, suffix, order)
+    stamps = [_stamp(each) for each in (name, f"{name}/{MANIFEST}", f"{name}/tokenizer.json", own or "")]
+    prompter = _cached(name, own, repo_level, *stamps)
+    if repository is None or path is None:
+        return prompter.prompt(prefix, suffix, order)
+    return prompter.repository_prompt(prefix, suffix, order, repository, path, files or {})
 
 
 @functools.lru_cache(maxsize=4)
-def _cached(tokenizer: str, format: str | None, *_stamps: object) -> "Prompter":
-    return Prompter(tokenizer, format)
+def _cached(tokenizer: str, format: str | None, repo_level: bool, *_stamps: object) -> "Prompter":
+    return Prompter(tokenizer, format, repo_level)
 
 
 def _stamp(path: str) -> object:
@@ -50,16 +63,21 @@ def _stamp(path: str) -> object:
 class Prompter:
     """`added` lists the sentinels that the tokenizer lacked. They have the ids that `datakit infill` gives them."""
 
-    def __init__(self, tokenizer: str, format: str | None = None) -> None:
+    def __init__(self, tokenizer: str, format: str | None = None, repo_level: bool = False) -> None:
         chosen = formats.named_format(format) if format else None
         if _is_output(tokenizer):
             output = open_output(tokenizer)
             saved = Tokenizer.load(output.path(TOKENIZER))
             spec, config = saved.spec, saved.config
-            chosen = _trained_format(tokenizer, [Format(**each) for each in output.manifest["formats"]], chosen)
+            trained = [Format(**each) for each in output.manifest["formats"]]
+            if repo_level and not (trained := [each for each in trained if each.repo_level]):
+                raise UsageError(f"{tokenizer}: was made without --repo-level. Leave out repository, path and files.")
+            chosen = _trained_format(tokenizer, trained, chosen)
         else:
             spec, config = fetch(tokenizer)
-        self.format = chosen or formats.default_format(vocabulary(spec))
+        self.format = chosen or formats.default_format(vocabulary(spec), repo_level)
+        if repo_level:
+            self.format = formats.at_repo_level(self.format)
         self.tokenizer, described = prepare(tokenizer, spec, config, self.format.sentinels, formats.all_sentinels())
         self.added: list[str] = described["added"]
         quiet = anatomy.without_leading_space(self.tokenizer.spec)
@@ -68,13 +86,7 @@ class Prompter:
 
     def encode(self, text: str, follows_cut: bool = True) -> list[int]:
         """The ids of a middle or a suffix; or of a prefix, which follows no cut."""
-        if not isinstance(text, str):
-            raise UsageError(f"A prompt is made of text, not of {type(text).__name__}. Decode it first.")
-        try:
-            text.encode()
-        except UnicodeEncodeError:  # As sources are repaired.
-            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return (self._following if follows_cut else self._opening).encode_one(text, False)[0]
+        return (self._following if follows_cut else self._opening).encode_one(_valid(text), False)[0]
 
     def prompt(self, prefix: str, suffix: str, order: str = "psm") -> list[int]:
         layout = self._layout(order)
@@ -85,6 +97,21 @@ class Prompter:
         ids = [] if self.tokenizer.bos_id is None else [self.tokenizer.bos_id]
         for item in before:
             ids += [self.tokenizer.vocab[item]] if isinstance(item, str) else texts[item]
+        return ids
+
+    def repository_prompt(
+        self, prefix: str, suffix: str, order: str, repository: str, path: str, files: Mapping[str, str]
+    ) -> list[int]:
+        self._layout(order)
+        context = [(path_line(os.fspath(each)), _valid(text)) for each, text in files.items()]
+        separator, segments = REPOSITORY_LAYOUTS[self.format.name].separator, [_valid(prefix), "", _valid(suffix)]
+        # The middle is the last part in both layouts, so an example with an empty one is the prompt.
+        items = arrange(
+            self.format, getattr(self.format, order), repository, separator, context, path_line(path), segments
+        )
+        ids = [] if self.tokenizer.bos_id is None else [self.tokenizer.bos_id]
+        for item in items:
+            ids += [self.tokenizer.vocab[item]] if isinstance(item, str) else self.encode("".join(item))
         return ids
 
     def ending(self, order: str = "psm") -> list[int]:
@@ -101,6 +128,13 @@ class Prompter:
         return self.format.layout(getattr(self.format, order), 1)
 
 
+def _valid(text: str) -> str:
+    """With U+FFFD for a lone surrogate, as sources are read."""
+    if not isinstance(text, str):
+        raise UsageError(f"A prompt is made of text, not of {type(text).__name__}. Decode it first.")
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def _is_output(name: str) -> bool:
     """A model's folder may have a manifest of its own kind."""
     folder = storage.normalize(name)
@@ -112,7 +146,7 @@ def _trained_format(folder: str, trained: list[Format], chosen: Format | None) -
     if not trained:
         raise UsageError(f"{folder}: holds no infill examples. Name an output of `datakit infill`, or a tokenizer.")
     if chosen is None:
-        if len(trained) > 1:
+        if len({repr(format.psm) for format in trained}) > 1:
             raise UsageError(f"{folder}: was packed from several formats ({names}). Choose one with `format`.")
         return trained[0]
     for format in trained:

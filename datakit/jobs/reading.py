@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +32,23 @@ def path_list(arguments: Sequence[Paths]) -> list[str]:
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"A {type(path).__name__} cannot be an input. Save it, and give its path.")
     return [os.fspath(path) for path in listed]
+
+
+class Share(Protocol):
+    """What a task needs of its documents: a `Portion`, or repositories that were gathered from several."""
+
+    @property
+    def number(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def name(self) -> str: ...
+
+    def read(self) -> Iterator[pa.RecordBatch]: ...
+
+    def by_split(self, batch: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]: ...
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,8 @@ class _TokenChecker:
             if reading is None and not labels:
                 yield f"piece {piece} of {source} has its sentinels in no order of its format"
             self.found["examples.infilled"] += bool(reading and reading.infilled)
+            if reading and reading.context:  # Each file after the first starts in this example.
+                self.found["documents.kept"] += len(reading.context) - 1
             if self.rebuilder:
                 self.rebuilder.add(source, piece, ids, reading)
 
