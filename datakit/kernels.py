@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.runtime import rtsys
 from numpy.typing import NDArray
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,9 +20,26 @@ def kernel(function: F) -> F:
     """Compile on first call, cache on disk, and run without the GIL."""
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
-        return cast(F, numba.njit(function, cache=True, **options))
+        return cast(F, _loading_quickly(numba.njit(function, cache=True, **options)))
     except RuntimeError:  # Neither the package nor the home folder is writable.
         return cast(F, numba.njit(function, **options))
+
+
+def _loading_quickly(dispatcher: Any) -> Any:
+    """Before it looks in its cache, numba imports its whole compiler and every extension, which takes 0.3 s.
+
+    Cached code needs only the runtime, and on a miss the compiler does those imports itself. This reaches into numba,
+    so it does nothing where the private method is gone.
+    """
+    if load := getattr(getattr(dispatcher, "_cache", None), "_load_overload", None):
+
+        def load_overload(signature: Any, context: Any) -> Any:
+            rtsys.initialize(context)
+            return load(signature, context)
+
+        dispatcher._cache.load_overload = load_overload
+        dispatcher._compilation_chain_init_hook = lambda: None
+    return dispatcher
 
 
 def seed_key(seed: int) -> np.uint64:

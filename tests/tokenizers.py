@@ -11,9 +11,7 @@ from pathlib import Path
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 QWEN2 = LLAMA3.replace("{1,3}", "")
 
 BYTE_LEVEL = ["gpt2", "llama3", "qwen2", "digits", "prefix-space"]
@@ -25,8 +23,24 @@ CODE = inspect.getsource(json.decoder)
 
 _BITS = [
     *" \n\t\r'\"(){};=+.x0",
-    *["  ", "    ", "\n\n", "\r\n", "'s", "'LL", "def ", "return", "123456", " self", "_name", "é", "日本語", "の", "🙂"],
-    *["<|endoftext|>", "<fim_middle>", "<|fim_prefix|>", "<mask_1>", "</s>", "<s>", "\u088f", "\u00a0", "²"],
+    *[
+        "  ",
+        "    ",
+        "\n\n",
+        "\r\n",
+        "'s",
+        "'LL",
+        "def ",
+        "return",
+        "123456",
+        " self",
+        "_name",
+        "é",
+        "日本語",
+        "の",
+        "🙂",
+    ],
+    *["<|endoftext|>", "<fim_middle>", "<|fim_prefix|>", "<mask_1>", "</s>", "<s>", "\u088f", "\ufdd3", "\u00a0", "²"],
 ]
 # Any text at all, with a bias towards what trips tokenizers.
 texts = st.lists(st.sampled_from(_BITS) | st.text(max_size=4), max_size=60).map("".join)

@@ -8,12 +8,14 @@ from typing import Any, Protocol
 import msgspec
 import numpy as np
 
-from datakit.copying import concatenate
+from datakit.copying import concatenate, copy_ranges, take
+from datakit.errors import DatakitError
 from datakit.kernels import Array, kernel
 from datakit.ragged import Ragged, offsets_of, replace_items
 from datakit.tokenization import guard
 from datakit.tokenization.tokenizer import Tokenizer
 
+_SEPARATOR = guard.SEPARATOR.encode()
 _CALL_BYTES = 6 << 20
 _CACHE_BYTES = 128 << 20
 
@@ -30,7 +32,7 @@ class Reference:
         self._controls = frozenset(tokenizer.special_ids)
 
     def encode(self, texts: Ragged) -> Ragged:
-        return _ragged([self.encode_one(texts.text(i), False)[0] for i in range(texts.size)], np.uint32)
+        return _ragged([self.encode_one(texts.text(i), False)[0] for i in range(texts.size)])
 
     def encode_one(self, text: str, with_spans: bool) -> tuple[list[int], list[tuple[int, int]]]:
         reference = self._tokenizer.reference
@@ -58,14 +60,15 @@ def encode_with_starts(texts: Ragged, references: list[Reference]) -> tuple[Ragg
             first[1:][first[1:] < np.maximum.accumulate(last)[:-1]] = first[0] = 0
             characters = np.append(np.flatnonzero(texts.item(i) & 0xC0 != 0x80), len(texts.item(i)))
             starts.append(texts.offsets[i] + characters[np.maximum.accumulate(first)])
-    return _ragged(ids, np.uint32), np.concatenate([*starts, texts.offsets[-1:]]).astype(np.int32)
+    return _ragged(ids), np.concatenate([*starts, texts.offsets[-1:]]).astype(np.int32)
 
 
 class Gigatoken:
     """gigatoken, for a config that the guard knows. `walls` says where a text may be divided between the engines."""
 
     def __init__(self, tokenizer: Tokenizer, walls: Array) -> None:
-        self._config = msgspec.json.encode(guard.for_gigatoken(tokenizer.spec))
+        config = guard.for_gigatoken(tokenizer.spec)
+        self._config, self._separator = msgspec.json.encode(config), config["added_tokens"][-1]["id"]
         self._risky = guard.risky_characters(tokenizer.spec)
         self._reference, self._walls = Reference(tokenizer), walls
         self._restart()
@@ -73,71 +76,79 @@ class Gigatoken:
     def _restart(self) -> None:
         import gigatoken
 
-        self._engine = None  # Frees the old cache first.
+        self._engine: Any = None  # Frees the old cache first.
         self._engine, self._grown = gigatoken.Tokenizer.from_json(self._config), 0
 
     def encode(self, texts: Ragged) -> Ragged:
         data, offsets = texts
-        risky = np.zeros((0, 2), np.int64)
-        if self._risky is not None:
-            risky = _risky_stretches(data, offsets, self._risky, self._walls)
+        risky = _risky_stretches(data, offsets, self._risky, self._walls)
         if len(risky) == 0 and len(data) <= _CALL_BYTES:
-            return self._call(texts)
+            return self._call(data, offsets[:-1], texts.lengths)
         # Divide the texts at walls: around the risky stretches, and into calls that keep the memory bounded.
         breaks = [self._next_wall(data, place) for place in range(_CALL_BYTES, len(data), _CALL_BYTES)]
-        edges = np.unique(np.concatenate([offsets, risky.ravel(), np.array(breaks, np.int64)]))
-        calls = np.unique(np.searchsorted(edges, [0, *breaks, len(data)]))
-        ids = concatenate(
-            [
-                self._call(Ragged(data[edges[a] : edges[b]], edges[a : b + 1] - edges[a]))
-                for a, b in itertools.pairwise(calls)
-            ]
-        )
-        if len(risky):
-            parts = Ragged(data, edges)
-            redone = [i for a, b in np.searchsorted(edges, risky).tolist() for i in range(a, b)]
-            again = self._reference.encode(_ragged([parts.item(i) for i in redone], np.uint8))
+        parts = Ragged(data, np.array(sorted({*offsets.tolist(), *risky.ravel().tolist(), *breaks})))
+        redone = [i for a, b in np.searchsorted(parts.offsets, risky).tolist() for i in range(a, b)]
+        lengths = parts.lengths
+        lengths[redone] = 0
+        calls = itertools.pairwise(np.searchsorted(parts.offsets, sorted({0, *breaks, len(data)})))
+        ids = concatenate([self._call(data, parts.offsets[a:b], lengths[a:b]) for a, b in calls])
+        if redone:
+            again = self._reference.encode(take(parts, np.array(redone)))
             ids = replace_items(ids, {i: again.item(n) for n, i in enumerate(redone)})
-        return Ragged(ids.values, ids.offsets[np.searchsorted(edges, offsets)])
+        return Ragged(ids.values, ids.offsets[np.searchsorted(parts.offsets, offsets)])
 
     def _next_wall(self, data: Array, place: int) -> int:
         near = data[place - 1 : place + 4096]
         found = np.flatnonzero(self._walls[near[:-1], near[1:]])
         return place + int(found[0]) if len(found) else 0
 
-    def _call(self, texts: Ragged) -> Ragged:
-        import awkward as ak
+    def _call(self, data: Array, starts: Array, lengths: Array) -> Ragged:
+        """Encode these ranges of `data` as one string, with a separator after each.
 
-        if len(texts.values) == 0:
-            return Ragged(np.zeros(0, np.uint32), np.zeros(texts.size + 1, np.int64))
-        strings = ak.contents.ListOffsetArray(
-            ak.index.Index64(texts.offsets),
-            ak.contents.NumpyArray(texts.values, parameters={"__array__": "char"}),
-            parameters={"__array__": "string"},
-        )
-        before = _resident_bytes()
-        assert self._engine is not None
-        # Its own threads hang in a forked worker, and the workers fill the cores anyway.
-        layout = self._engine.encode_batch(ak.Array(strings), parallel=False).layout
-        ids = Ragged(np.asarray(layout.content.data), np.asarray(layout.offsets.data, np.int64))
+        gigatoken's own batch call would import awkward, which takes 0.2 s, and costs a millisecond each time.
+        """
+        places = offsets_of(lengths + len(_SEPARATOR))
+        joined = np.empty(places[-1], np.uint8)
+        copy_ranges(data, starts, lengths, joined, places[:-1])
+        for i, byte in enumerate(_SEPARATOR, -len(_SEPARATOR)):
+            joined[places[1:] + i] = byte
+        string, before = joined.tobytes(), _resident_bytes()
+        ids = self._engine.encode(string)
         # Its cache of words has no bound (seven times the input, on base64). Only a new instance frees it.
-        self._grown += max(0, _resident_bytes() - before - ids.values.nbytes)
+        self._grown += max(0, _resident_bytes() - before - ids.nbytes)
         if self._grown > _CACHE_BYTES:
             self._restart()
-        return ids
+        offsets = np.zeros(len(starts) + 1, np.int64)
+        if _remove_separators(ids, self._separator, offsets) != len(starts):
+            raise DatakitError("gigatoken lost the border between two texts. Run again with --engine tokenizers.")
+        return Ragged(ids[: offsets[-1]], offsets)
 
 
 def _resident_bytes() -> int:
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with open("/proc/self/statm", "rb") as file:
-        _, resident, mapped = file.read().split()[:3]
+    with open("/proc/self/statm", "rb", buffering=0) as file:
+        _, resident, mapped = file.read(200).split()[:3]
     return (int(resident) - int(mapped)) * resource.getpagesize()
 
 
-def _ragged(items: list[Any], dtype: type) -> Ragged:
+@kernel
+def _remove_separators(ids: Array, separator: int, offsets: Array) -> int:
+    """Close the gaps in `ids`, note in `offsets` where each text now ends, and count the separators."""
+    kept, count = np.uint64(0), 0
+    for i in range(len(ids)):
+        if ids[i] != separator:
+            ids[kept] = ids[i]
+            kept += np.uint64(1)
+        else:
+            count += 1
+            offsets[min(count, len(offsets) - 1)] = kept
+    return count
+
+
+def _ragged(items: list[list[int]]) -> Ragged:
     offsets = offsets_of([len(item) for item in items])
-    return Ragged(np.fromiter(itertools.chain.from_iterable(items), dtype, offsets[-1]), offsets)
+    return Ragged(np.fromiter(itertools.chain.from_iterable(items), np.uint32, offsets[-1]), offsets)
 
 
 def _risky_stretches(data: Array, offsets: Array, risky: Array, walls: Array) -> Array:

@@ -4,6 +4,7 @@ gigatoken accepts many configs that it does not implement, and then gives other 
 listed here reach it, and characters on which the two engines' Unicode tables might differ go to the reference.
 """
 
+import itertools
 import unicodedata
 from functools import cache
 
@@ -16,6 +17,8 @@ from datakit.tokenization.fetching import Json
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 SPLIT_PATTERNS = {"llama3": _WORDS + r"\p{N}{1,3}" + _REST, "qwen2": _WORDS + r"\p{N}" + _REST}
+
+SEPARATOR = "\ufdd3"  # A noncharacter, so one of the risky ones. It stands between the texts of a batch.
 
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 _PREPEND = {"type": "Prepend", "prepend": SPACE_MARK}
@@ -30,7 +33,7 @@ PROBES = [
     "".join(" " * n + "x" + "\t" * (n % 11) + "\n" for n in range(0, 40, 3)) + " " * 70,
     "".join(map(chr, range(128))),
     "naïve cafe\u0301 Ångström \u212b ½ ² ٣ Привет мир 日本語のテキスト 한국어 \u00a0\u2003\u0085x ▁▁a",
-    "emoji 👩‍💻🙂 \u088f's \u07fd\u0334 \U00050000\ufeff\ufffd end",
+    "emoji 👩‍💻🙂 \u088f's \u07fd\u0334 \U00050000\ufeff\ufffd\ufdd3 end",
 ]
 
 
@@ -121,28 +124,30 @@ def _missing_bytes(spec: Json) -> list[int]:
 def for_gigatoken(spec: Json) -> Json:
     """An equivalent config that gigatoken implements, for text without risky characters.
 
-    Never load it in `tokenizers`, which would renumber the added tokens.
+    Its last added token is `SEPARATOR`. Never load it in `tokenizers`, which would renumber the added tokens.
     """
     tokens = [token for token in spec["added_tokens"] if not token["special"]]  # It would match the special ones.
-    spec = {**spec, "added_tokens": tokens}
-    if not is_byte_level(spec):
-        return spec
-    vocab = spec["model"]["vocab"]
-    if missing := _missing_bytes(spec):  # It insists on all 256. Text with these bytes goes to the reference.
-        first = max([len(vocab), *(token["id"] + 1 for token in tokens)])
-        fillers = {BYTE_LETTERS[byte]: first + i for i, byte in enumerate(missing)}
-        spec["model"] = {**spec["model"], "vocab": vocab | fillers}
+    vocab, splitters = spec["model"]["vocab"], steps(spec["pre_tokenizer"])
+    free = itertools.count(max([len(vocab), *(token["id"] + 1 for token in spec["added_tokens"])]))
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    if is_byte_level(spec) and (missing := _missing_bytes(spec)):
+        vocab = vocab | {BYTE_LETTERS[byte]: next(free) for byte in missing}  # It insists on all 256.
     if _splits_digits(spec):  # Splitting at each digit is what ten added tokens do.
-        plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
         tokens += [{"id": vocab[digit], "content": digit, **plain} for digit in "0123456789"]
-        spec["pre_tokenizer"] = sequence("pretokenizers", steps(spec["pre_tokenizer"])[1:])
-    return spec
+        splitters = splitters[1:]
+    # What follows a separator is the start of a text.
+    splitters = [s | {"prepend_scheme": "always"} if s.get("prepend_scheme") == "first" else s for s in splitters]
+    return spec | {
+        "added_tokens": [*tokens, {"id": next(free), "content": SEPARATOR, **plain}],
+        "pre_tokenizer": sequence("pretokenizers", splitters),
+        "model": spec["model"] | {"vocab": vocab},
+    }
 
 
-def risky_characters(spec: Json) -> NDArray[np.bool_] | None:
-    """Which code points go to the reference; the last entry stands for all above U+FFFF. None if none do."""
+def risky_characters(spec: Json) -> NDArray[np.bool_]:
+    """Which code points go to the reference. The last entry stands for all above U+FFFF."""
     if not is_byte_level(spec):
-        return None
+        return np.arange(0x10001) == ord(SEPARATOR)
     risky = _recent_characters().copy()
     points = np.arange(len(risky), dtype=np.uint32)
     if _splits_digits(spec):

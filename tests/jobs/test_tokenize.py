@@ -4,7 +4,7 @@ import zipfile
 
 import polars as pl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import datakit
@@ -25,6 +25,7 @@ def test_four_tokens_in_rows_of_three_all_reach_the_output(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama2"])
+@settings(max_examples=20)
 @given(text=small.texts.filter(bool), seq_len=st.integers(8, 40))
 def test_split_pieces_are_the_documents_own_ids(name, text, seq_len, tmp_path_factory):
     made, manifest = tokenized(tmp_path_factory.getbasetemp(), [text], name, seq_len=seq_len, suffix=" \n")

@@ -1,8 +1,8 @@
-import copy
 import functools
 import json
 import random
 
+import gigatoken
 import numpy as np
 import pytest
 import tiktoken
@@ -58,8 +58,8 @@ def test_every_character_that_reaches_gigatoken_splits_and_normalizes_alike(name
 def test_recent_characters_go_to_the_reference_because_gigatoken_differs_on_them():
     texts = ["x = \u088f's + 1", "a \u07fd\u0334 b"]
     pythia = encoder("EleutherAI/pythia-70m")
-    unguarded = engines.Gigatoken(pythia.tokenizer, pythia.walls)._call(from_texts(texts))
-    assert all(unguarded.item(i).tolist() != right for i, right in enumerate(expected(pythia, texts)))
+    unguarded = gigatoken.Tokenizer.from_json(pythia.tokenizer.spec_bytes).encode_batch_list(texts, parallel=False)
+    assert all(got != right for got, right in zip(unguarded, expected(pythia, texts), strict=True))
     assert ids(pythia, texts) == expected(pythia, texts)
 
 
@@ -130,9 +130,9 @@ def _miswired(monkeypatch, word):
     rewrite = guard.for_gigatoken
 
     def wrong(spec):
-        spec = copy.deepcopy(rewrite(spec))
-        _added(word)(spec := {**spec, "added_tokens": [{"id": 899}]})
-        return {**spec, "added_tokens": spec["added_tokens"][1:]}
+        config = rewrite(spec)
+        separator = config["added_tokens"][-1]
+        return config | {"added_tokens": [separator | {"id": separator["id"] + 1, "content": word}, separator]}
 
     monkeypatch.setattr(guard, "for_gigatoken", wrong)
     return Encoder(encoder("gpt2").tokenizer)
