@@ -52,8 +52,8 @@ def clean(corpus: Path, work: Path, workers: int, watch_memory: bool = False) ->
     return measure([sys.executable, "-m", "datakit.cli", "clean", corpus, *flags], watch_memory)
 
 
-def peer(corpus: Path, work: Path, workers: int, watch_memory: bool = False) -> Cost:
-    return measure([sys.executable, dedup_rensa.__file__, corpus, work / "rensa.parquet", workers], watch_memory)
+def peer(style: str, corpus: Path, work: Path, workers: int) -> Cost:
+    return measure([sys.executable, dedup_rensa.__file__, corpus, work / "rensa.parquet", workers, style])
 
 
 def write_corpus(path: Path, blocks: Iterable[Sequence[str]]) -> Path:
@@ -69,19 +69,17 @@ def read_texts(path: Path) -> list[str]:
 
 def speed(arguments: argparse.Namespace, work: Path) -> None:
     size = sum(len(text.encode()) for text in read_texts(arguments.corpus)) / 1e6
-    contenders = {
-        f"{name}, {workers} worker{'s' * (workers > 1)}": functools.partial(run, arguments.corpus, work, workers)
-        for name, run in (("rensa script", peer), ("datakit clean", clean))
-        for workers in sorted({1, arguments.workers})
-    }
-    clean(arguments.corpus, work, arguments.workers)  # Compiles the kernels, if this is their first run.
+    place = arguments.corpus, work
+    contenders = {"usual rensa script": functools.partial(peer, "usual", *place, 1)}
+    for name, run in (("tuned rensa script", functools.partial(peer, "tuned")), ("datakit clean", clean)):
+        for workers in sorted({1, arguments.workers}):
+            contenders[f"{name}, {workers} worker{'s' * (workers > 1)}"] = functools.partial(run, *place, workers)
     rounds = [[run() for run in contenders.values()] for _ in range(arguments.rounds)]  # In turns.
     medians = [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*rounds, strict=True)]
-    print(f"{f'{size:,.0f} MB of text':<28}{'wall s':>8}{'CPU s':>8}{'MB/s':>8}{'ratio':>8}")
+    print(f"{f'{size:,.0f} MB of text':<32}{'wall s':>8}{'CPU s':>8}{'MB/s':>8}{'to usual':>10}{'to tuned':>10}")
     for name, cost in zip(contenders, medians, strict=True):
-        print(
-            f"{name:<28}{cost.wall:>8.2f}{cost.cpu:>8.2f}{size / cost.wall:>8.0f}{medians[0].wall / cost.wall:>7.1f}x"
-        )
+        ratios = "".join(f"{script.wall / cost.wall:>9.1f}x" for script in medians[:2])
+        print(f"{name:<32}{cost.wall:>8.2f}{cost.cpu:>8.2f}{size / cost.wall:>8.0f}{ratios}")
 
 
 def edited(text: str, draw: random.Random) -> str:
@@ -172,6 +170,7 @@ def main() -> None:
     parser.add_argument("--planted", type=int, default=3000, help="near copies to plant")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
+        clean(arguments.corpus, Path(work), arguments.workers)  # Compiles the kernels, if this is their first run.
         for name in arguments.parts:
             parts[name](arguments, Path(work))
             print()

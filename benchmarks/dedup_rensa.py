@@ -1,10 +1,11 @@
-"""The peer of benchmarks.dedup: near-deduplication as a script on rensa. Arguments: CORPUS.parquet OUT.parquet WORKERS.
+"""The peer of benchmarks.dedup, a script on rensa. Arguments: CORPUS.parquet OUT.parquet WORKERS usual|tuned.
 
-It has datakit's words, shingles, permutations, bands, threshold and compression. Of the ways to make shingles that were
-tried (`re.findall`, `str.split`, bytes, rensa's batch calls), this is the fastest.
+It has datakit's words, shingles, permutations, bands, threshold and compression. The usual script finds words with a
+regular expression. The tuned one uses a table of bytes, which beat `str.split` and rensa's batch calls too.
 """
 
 import multiprocessing
+import re
 import sys
 from typing import Any
 
@@ -15,8 +16,8 @@ from rensa import RMinHash, RMinHashLSH
 SPACES = bytes(byte if byte > 127 or chr(byte).isalnum() or chr(byte) == "_" else 32 for byte in range(256))
 
 
-def shingles(text: str) -> list[str]:
-    words = text.encode().translate(SPACES).decode().split()
+def shingles(text: str, tuned: bool = True) -> list[str]:
+    words = text.encode().translate(SPACES).decode().split() if tuned else re.findall(r"\w+", text)
     return list(map(" ".join, zip(words, words[1:], words[2:], words[3:], words[4:], strict=False)))
 
 
@@ -24,7 +25,7 @@ def sign(table: pa.Table) -> list[Any]:
     signatures = []
     for text in table["content"].to_pylist():
         signatures.append(RMinHash(256, 0))
-        signatures[-1].update(shingles(text))
+        signatures[-1].update(shingles(text, sys.argv[4] == "tuned"))
     return signatures
 
 

@@ -37,11 +37,11 @@ def shares(keys: int) -> list[tuple[int, int]]:
 
 
 def group(paths: Sequence[str], firsts: Sequence[int], start: int, stop: int) -> Ragged:
-    """The documents of each key that several have, among these slices. File i's rows are numbered from `firsts[i]`."""
+    """The documents of each key that several have, in no order. File i's rows are numbered from `firsts[i]`."""
 
     def read(path: str) -> Array:
-        bounds = np.frombuffer(_read_range(path, 0, _HEADER), "<i8")[[start, stop]] * _ENTRY.itemsize + _HEADER
-        return np.frombuffer(_read_range(path, *bounds.tolist()), _ENTRY)
+        bounds = np.frombuffer(read_range(path, 0, _HEADER), "<i8")[[start, stop]] * _ENTRY.itemsize + _HEADER
+        return np.frombuffer(read_range(path, *bounds.tolist()), _ENTRY)
 
     with ThreadPoolExecutor(16 if storage.is_url(paths[0]) else 1) as pool:  # An object store is slow to answer.
         found = list(pool.map(read, paths))
@@ -51,18 +51,18 @@ def group(paths: Sequence[str], firsts: Sequence[int], start: int, stop: int) ->
     if stop - start == _SLICES:
         # So few keys are sorted before polars could be imported. And a lone task runs in the driver, which cannot fork
         # its workers once it has imported polars.
-        order = np.argsort(keys, kind="stable")
+        order = np.argsort(keys)
         keys, documents = keys[order], documents[order]
     else:
         import polars as pl
 
-        ordered = pl.DataFrame({"key": keys, "document": documents}).sort("key", maintain_order=True)
+        ordered = pl.DataFrame({"key": keys, "document": documents}).sort("key")
         keys, documents = (column.to_numpy() for column in ordered)
     sizes = np.diff(np.flatnonzero(keys[1:] != keys[:-1]), prepend=-1, append=len(keys) - 1)
     return Ragged(documents[np.repeat(sizes > 1, sizes)], offsets_of(sizes[sizes > 1]))
 
 
-def _read_range(path: str, start: int, stop: int) -> bytes:
+def read_range(path: str, start: int, stop: int) -> bytes:
     if storage.is_url(path):
         return bytes(storage.filesystem(path).cat_file(path, start=start, end=stop)) if stop > start else b""
     with open(path, "rb") as file:

@@ -116,7 +116,8 @@ def redact(column: pa.Array) -> tuple[pa.Array, Array]:
     counts = np.zeros((len(column), len(KINDS)), np.int64)
     rows = _matching(column, "|".join(kind.hint for kind in KINDS.values()))
     suspects = column.take(to_arrow(rows))
-    original, changed = from_column(suspects), {}
+    original = from_column(suspects)
+    changed: dict[int, str] = {}
     for number, kind in enumerate(KINDS.values()):
         for i in _matching(suspects, kind.hint).tolist():
             text, count = _replace(changed.get(i) or original.text(i), kind)
@@ -125,7 +126,7 @@ def redact(column: pa.Array) -> tuple[pa.Array, Array]:
     if not changed:
         return column, counts
     replacements = to_strings(from_texts(changed[i] for i in sorted(changed)))
-    return pc.replace_with_mask(column, to_arrow(counts.any(axis=1)), replacements), counts
+    return pc.replace_with_mask(column, to_arrow(counts.sum(axis=1) > 0), replacements), counts
 
 
 def _matching(column: pa.Array, pattern: str) -> Array:

@@ -40,8 +40,8 @@ class Sketcher:
         byte = np.arange(256)
         in_word = np.array([i > 127 or chr(i).isalnum() or chr(i) == "_" for i in range(256)])
         # Chinese and Japanese put no space between words, so each character from U+3000 to U+9FFF starts one.
-        self._goes_on = (in_word & ~((byte >= 0xE3) & (byte <= 0xE9))) * np.uint64(5)
-        self._values = numbers[:256] * in_word
+        self._goes_on = (in_word & ~((byte >= 0xE3) & (byte <= 0xE9))) * np.uint64(2**64 - 1)
+        self._values = (numbers[:256] | np.uint64(1)) * in_word
         self._multipliers = numbers[256:].astype(np.uint32) | np.uint32(1)
 
     def sketch(self, texts: Ragged) -> Sketches:
@@ -107,16 +107,17 @@ def _sign(
 def _hash_words(text: Array, values: Array, goes_on: Array, hashes: Array) -> int:
     """Write each word's hash, and return their number.
 
-    `values[byte]` is random for a byte of a word, else 0. `goes_on[byte]` is 0 if the byte ends the word before it.
+    `values[byte]` is random and odd for a byte of a word, else 0. `goes_on[byte]` is 0 if the byte ends the word
+    before it, else all ones.
     """
-    count, word = np.uint64(0), np.uint64(0)
+    count = word = inside = np.uint64(0)
     for i in range(len(text)):  # No branch: the ends of words cannot be predicted.
-        factor = goes_on[text[i]]
+        value, mask = values[text[i]], goes_on[text[i]]
         hashes[count] = word
-        count += np.uint64((word != 0) & (factor == 0))
-        word = word * factor + values[text[i]]
+        count, inside = count + (inside & ~mask), value & np.uint64(1)
+        word = ((word << np.uint64(7) | word >> np.uint64(57)) & mask) + value
     hashes[count] = word
-    return int(np.int64(count) + (word != 0))
+    return int(np.int64(count + inside))
 
 
 @kernel

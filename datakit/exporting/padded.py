@@ -26,7 +26,7 @@ def plan(output: Output) -> Plan:
     for split in output.splits:
         # `datasets` names its cached results after the fingerprint, so it must differ from that of the unpadded rows.
         about = output.fingerprint(split), output.manifest["seq_len"], _pad_id(output)
-        state = {
+        state: dict[str, object] = {
             "_data_files": [{"filename": shard["file"].rpartition("/")[2]} for shard in output.shards(split)],
             "_fingerprint": xxhash.xxh3_64_hexdigest(repr(about).encode()),
             "_format_kwargs": {},

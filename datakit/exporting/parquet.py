@@ -43,7 +43,8 @@ _SHOWN_SETTINGS = (
 
 
 def plan(output: Output) -> Plan:
-    data, splits = [], {}
+    data = []
+    splits: dict[str, int] = {}
     for split in output.splits:
         shards, name = output.shards(split), re.sub(r"\W", "_", split)  # The hub allows no dash in a split's name.
         while name != split and name in (*output.splits, *splits):

@@ -47,7 +47,8 @@ def clean(*sources: Paths, **settings: Any) -> Manifest:
     values = resolve(CLEAN, settings)
     if values.get("chat"):
         raise UsageError("`datakit clean` reads text and code, not chats. Leave out --chat.")
-    source, reading, running = (build(cls, values) for cls in (SourceSettings, ReadingSettings, RunSettings))
+    source, reading = build(SourceSettings, values), build(ReadingSettings, values)
+    running = build(RunSettings, values)
     dedup, content = build(DeduplicationSettings, values), build(ContentSettings, values)
     filters = build(FilterSettings, values).with_preset("code")
     out = storage.normalize(running.out or CLEAN_OUT)

@@ -3,6 +3,7 @@
 Documents that have passed the screen are numbered in the order of the portions. A candidate shares a key with another.
 """
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -50,13 +51,13 @@ class Verdicts:
     """Where one portion's duplicates are listed."""
 
     path: str
-    number: int
+    start: int
+    stop: int
     checksum: str
 
     def read(self) -> pa.RecordBatch:
         """`row` counts the documents that passed the screen, and ascends."""
-        with storage.open_read(self.path) as file:
-            return pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(self.number)
+        return pa.ipc.read_record_batch(pa.py_buffer(buckets.read_range(self.path, self.start, self.stop)), _VERDICTS)
 
     def reasons(self) -> dict[str, Array]:
         listed = self.read()
@@ -76,8 +77,10 @@ def find_duplicates(
     shares = buckets.shares(keys)
     size = 8 * keys // len(shares) + 1
     run.stage("group", [Task(search.group, (firsts, i, *share), size) for i, share in enumerate(shares)])
-    run.stage("judge", [Task(search.judge, (firsts, len(shares), sketcher.width), size * len(shares))])
-    return [Verdicts(search.path("verdicts", 0), i, result["checksum"]) for i, result in enumerate(signed)]
+    judged = run.stage("judge", [Task(search.judge, (firsts, len(shares), sketcher.width), size * len(shares))])
+    places = itertools.pairwise(offsets_of(judged[0]["bytes"]).tolist())
+    path = search.path("verdicts", 0)
+    return [Verdicts(path, *place, result["checksum"]) for place, result in zip(places, signed, strict=True)]
 
 
 def _ranks(portion: Portion, batch: pa.RecordBatch) -> Array:
@@ -145,12 +148,13 @@ class _Search:
 
         dropped = np.flatnonzero(keepers != np.arange(len(keepers)))
         shares = np.split(dropped, np.searchsorted(numbers[dropped], firsts[1:-1]))
-        with storage.create(self.path("verdicts", 0)) as file, pa.ipc.new_file(file, _VERDICTS) as writer:
+        sizes = []
+        with storage.create(self.path("verdicts", 0)) as file:
             for first, own in zip(firsts[:-1], shares, strict=True):
                 columns = [to_arrow(numbers[own] - first), to_arrow(exact[own].view(np.uint8))]
                 columns.append(to_strings(sources).take(to_arrow(keepers[own])))
-                writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=_VERDICTS))
-        return {"candidates": len(numbers), "duplicates": len(dropped)}
+                sizes.append(file.write(pa.RecordBatch.from_arrays(columns, schema=_VERDICTS).serialize().to_pybytes()))
+        return {"bytes": sizes}
 
     def _load(self, firsts: Sequence[int], is_candidate: Array, width: int) -> tuple[Array, Array, Array, Ragged]:
         """The candidates' ranks, digests, signatures and names."""
@@ -164,10 +168,10 @@ class _Search:
             for batch in pa.ipc.open_stream(storage.read_bytes(self.path("signatures", number))):
                 rows = np.flatnonzero(is_candidate[first : first + len(batch)])
                 records = np.frombuffer(batch["record"].buffers()[1], layout, len(batch))[rows]
-                for array, name in zip((ranks, digests, signatures), ("rank", "digest", "signature"), strict=True):
-                    array[done : done + len(rows)] = records[name]
+                own = slice(done, done + len(rows))
+                ranks[own], digests[own], signatures[own] = records["rank"], records["digest"], records["signature"]
                 sources.append(take(from_column(batch["source"]), rows))
-                first, done = first + len(batch), done + len(rows)
+                first, done = first + len(batch), own.stop
         return ranks, digests, signatures, concatenate(sources)
 
 

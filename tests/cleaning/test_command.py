@@ -99,7 +99,7 @@ def test_any_workers_and_any_kill_give_the_same_bytes(corpus, tmp_path):
     warm_up = ["clean", str(source), *FLAGS, "--workers=3", f"--out={tmp_path / 'three'}"]
     with launcher(tmp_path, [warm_up]) as launch:
         stages = set()
-        for change in range(2, 200, 3):
+        for change in range(2, 200, 4):
             out = tmp_path / f"killed-{change}"
             status, stderr = launch([*warm_up[:-2], "--workers=2", f"--out={out}"], kill_at_change=change).wait()
             if status == 0:

@@ -68,7 +68,7 @@ def test_grouping_by_slices_finds_every_shared_key(tmp_path_factory, tasks, port
     for share in buckets.shares((tasks << 19) - 1):
         buckets.write_buckets(str(folder / "buckets"), buckets.group(paths, firsts[:-1], *share))
         part = buckets.read_buckets(str(folder / "buckets"))
-        found += [part.item(i).tolist() for i in range(part.size)]
+        found += [sorted(part.item(i)) for i in range(part.size)]
     assert found == [members for _, members in sorted(expected.items()) if len(members) > 1]
 
 

@@ -1,7 +1,6 @@
 """An export harms no file of anyone else's, and leaves nothing that looks whole and is not."""
 
 import json
-import os
 import signal
 
 import fsspec
@@ -13,6 +12,7 @@ from datakit.errors import UsageError
 from tests.cleaning.support import code, snapshot
 from tests.exporting.support import known_output
 from tests.jobs.launcher import launcher
+from tests.jobs.test_object_storage import s3  # noqa: F401
 from tests.loading.support import write_output
 from tests.outputs import command, jsonl
 
@@ -101,14 +101,13 @@ def test_cleaned_documents_are_checked_and_are_not_tokens(tmp_path):
         datakit.export(tmp_path / "in", to="parquet", out=tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ENTRIES)
-def test_urls_give_the_same_bytes(folder, tmp_path, to):
-    memory, root = fsspec.filesystem("memory"), f"/export-{os.getpid()}"
-    memory.pipe({f"{root}/in/{name}": data for name, data in snapshot(folder).items()})
-    datakit.export(f"memory:/{root}/in", to=to, out=f"memory:/{root}/out")
+def test_s3_gives_the_same_bytes(folder, tmp_path, s3, to):  # noqa: F811
+    s3.pipe({f"bucket/in/{name}": data for name, data in snapshot(folder).items()})
+    datakit.export("s3://bucket/in", to=to, out="s3://bucket/out", overwrite=True)  # Over the format before it.
     datakit.export(folder, to=to, out=tmp_path / "out")
-    found = {name.removeprefix(f"{root}/out/"): memory.cat_file(name) for name in memory.find(f"{root}/out")}
-    memory.rm(root, recursive=True)
+    found = {name.removeprefix("bucket/out/"): s3.cat_file(name) for name in s3.find("bucket/out")}
     assert found == snapshot(tmp_path / "out")
 
 
@@ -117,8 +116,9 @@ def test_a_kill_or_a_full_disk_never_leaves_what_looks_whole(folder, tmp_path):
     def words(to, out):
         return ["export", str(folder), f"--to={to}", f"--out={out}"]
 
-    with launcher(tmp_path, [words(to, tmp_path / to) for to in ENTRIES]) as launch:
+    with launcher(tmp_path, [words(to, tmp_path / f"warm-{to}") for to in ENTRIES]) as launch:
         for to, entry in ENTRIES.items():
+            datakit.export(folder, to=to, out=tmp_path / to)
             expected = snapshot(tmp_path / to)
             for change in range(100):
                 out = tmp_path / f"{to}-{change}"
