@@ -30,7 +30,8 @@ _USUAL_SEQ_LEN = 2048
 def evaluate(model: str | os.PathLike[str], *sources: Paths, **keywords: Any) -> tuple[Json, list[Json]]:
     """The scores, and each mask with its answer. The keywords are the flags of `datakit eval`."""
     values = resolve(EVAL, keywords)
-    settings, source, reading = (build(cls, values) for cls in (EvalSettings, SourceSettings, ReadingSettings))
+    settings = build(EvalSettings, values)
+    source, reading = build(SourceSettings, values), build(ReadingSettings, values)
     if source.chat:
         raise UsageError("`datakit eval` masks code, not chats. Leave out chat.")
     name = os.path.expanduser(model)
@@ -42,6 +43,11 @@ def evaluate(model: str | os.PathLike[str], *sources: Paths, **keywords: Any) ->
 
     scored = Model(name)
     prompter = _prompter(name, settings, scored.vocab_size)
+    if prompter.format.repo_level and reading.valid_fraction:
+        raise UsageError(
+            f"{settings.tokenizer}: was made with --repo-level, which holds out other documents than --valid-fraction "
+            "does here. Name the held-out repositories as the sources."
+        )
     seq_len, most = _lengths(name, settings, scored.positions)
     filters = build(FilterSettings, values).with_preset("code")
     documents, counts = sample_documents(sources, source, reading, filters, settings.samples, settings.seed)
@@ -130,7 +136,7 @@ def _answers(model: "Model", prompter: Prompter, task: str, masks: list[Mask], s
     textless = {*tokenizer.special_ids, *range(tokenizer.vocab_size, model.vocab_size)}
     ends = sorted(i for i in stops | textless if i < model.vocab_size)
     order = sorted(range(len(masks)), key=lambda i: -len(masks[i].prompt))  # Little padding, and the largest first.
-    written = {}
+    written: dict[int, tuple[list[int], int | None]] = {}
     for start in range(0, len(order), size):
         batch = order[start : start + size]
         written.update(zip(batch, model.answer([masks[i].prompt for i in batch], most, ends), strict=True))

@@ -202,3 +202,23 @@ def test_documents_from_clean(made, tmp_path):
     assert "twin.py  duplicate of f1.py" in command("inspect", tmp_path / "out")
     assert "duplicate of f1.py" in (tmp_path / "page.html").read_text()
     assert "holds documents" in command("inspect", tmp_path / "out", "--step", 1, "--global-batch-size", 1, status=1)
+
+
+@pytest.mark.parametrize("format", ["starcoder", "qwen"])
+def test_repository_examples(made, tmp_path, format):
+    settings = {"tokenizer": made / "tokenizer", "seq_len": 1024, "rate": 1, "spm_rate": 0, "workers": 1}
+    datakit.infill(made / "source", repo_level=True, format=format, out=tmp_path / "out", **settings)
+    report, code = (
+        inspected(tmp_path / "out", "--samples", 999, "--html", tmp_path / "page.html"),
+        support.python_files(),
+    )
+    examples = [example for sample in report["samples"] for example in sample["examples"]]
+    assert sum(example["infilled"] for example in examples) == report["counts"]["examples"]["infilled"] > 0
+    for part in (part for example in examples for part in example["parts"] if part["role"] == "middle"):
+        assert any(part["text"] in text for text in code.values())
+
+
+def test_the_summary_counts_redacted_secrets(tmp_path):
+    source = support.write_files(tmp_path / "source", {"a.py": 'key = "ghp_' + "aB3dE9xQ7" * 4 + '"\n'})
+    datakit.clean(source, redact=True, dedup="none", out=tmp_path / "out", workers=1)
+    assert "\nredacted   1 " in command("inspect", tmp_path / "out")

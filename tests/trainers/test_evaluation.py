@@ -164,3 +164,10 @@ def test_a_language_without_a_grammar_has_no_syntax_task(work, tmp_path):
     source = write_files(tmp_path, {"a.rb": "r = 2\nprint r\n"})
     assert list(evaluate(work / "untrained", source)[0]["tasks"]) == ["line", "lines"]
     assert "grammar" in command("eval", work / "untrained", source, "--tasks", "syntax", status=1)
+
+
+def test_repository_level_data_holds_out_other_documents(work, tmp_path):
+    datakit.infill(work / "source", repo_level=True, tokenizer=work / "tokenizer", out=tmp_path / "data", workers=1)
+    words = [work / "source", "--tokenizer", tmp_path / "data", "--valid-fraction", 0.5]
+    support.make_model(tmp_path / "model", vocab_size=500)
+    assert "--repo-level" in command("eval", tmp_path / "model", *words, status=2)
