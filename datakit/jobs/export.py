@@ -51,7 +51,7 @@ def export(folder: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:
     names = [file.name for file in plan.data + plan.entries]
     record = _Record(chosen.to, [output.fingerprint(split) for split in output.splits], dict.fromkeys(names))
     try:
-        if _is_needed(out, record, chosen.overwrite):
+        if _is_needed(out, record, chosen.overwrite) or storage.exists(storage.join(out, WORK)):  # A killed one's lock.
             with removing_if_empty(out), locked(out):
                 if _is_needed(out, record, chosen.overwrite):  # Another export may have come first.
                     _write(out, plan, record)
