@@ -21,9 +21,9 @@ _CHUNK = 1024
 _READS_PER_CHUNK = 64  # Ordinary code needs 1 to 13.
 _LOGGED_READ = 16  # What a read counts for while each of its characters is logged.
 _BYTES_PER_ROUND = 12  # Ordinary code advances by 50 or more.
-_LOG_EVERY = 96
+_LOG_EVERY = 64
 _ODD_GROWTH = 12  # A round is odd if it meets an error, or leaves the stack deeper by this much.
-_ODD_ROUNDS = 16  # In a row.
+_ODD_ROUNDS = 12  # In a row.
 _DEEP_INDENT = re.compile(rb"\n[ \t]{24,}")
 
 

@@ -97,6 +97,11 @@ def _prepare(
         )
     sentinels = format.sentinels if format else []
     tokenizer, described = tokenizing.prepare(choice.tokenizer, spec, config, sentinels, formats.all_sentinels())
+    for text in sorted(
+        set(sentinels) - formats.all_sentinels() - {t["content"] for t in spec.get("added_tokens") or []}
+    ):
+        if tokenizer.vocab[text] in tokenizer.reference.encode(text, add_special_tokens=False).ids:
+            raise UsageError(f'"{text}" is an ordinary token of {choice.tokenizer}. Choose another sentinel.')
     described_formats = [format.describe()] if format else []
 
     identity = Identity(

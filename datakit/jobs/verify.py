@@ -191,4 +191,4 @@ def _wrong_sums(output: Output, checker: _TokenChecker | None) -> Iterator[str]:
     for name, value in found:
         group, _, key = name.partition(".")
         if (stated := counts[group].get(key, 0)) != value:
-            yield f"{output.path(MANIFEST)}: counts.{name} is {stated}, and the data has {value}. Make the output again."
+            yield f"{output.path(MANIFEST)}: counts.{name} is {stated}, but the data has {value}. Make it again."

@@ -1,0 +1,185 @@
+"""Syntax spans against a walk over the whole tree, and against Python's own parser."""
+
+import ast
+import importlib
+import random
+import subprocess
+import sys
+import tokenize
+
+import pytest
+import tree_sitter
+
+import datakit
+from datakit.infilling import parsing, syntax
+from tests import tokenizers as small
+from tests.infilling.support import counts, middles, run
+from tests.outputs import jsonl, shard_bytes
+
+# Path: the grammar's module and function, an opening, and a part to repeat with # as its number.
+SAMPLES = {
+    "A.java": (
+        "java",
+        "language",
+        "package p;\n",
+        'class C# { int f(int a) { if (a > #) g("é日本", a); return a; } }\n',
+    ),
+    "a.py": ("python", "language", "import os\n", 'def f#(a):\n    if a > #:\n        g("é日本", a)\n    return a\n'),
+    "a.js": ("javascript", "language", "", "function f#(a) { if (a > #) { g(`é${a}`); } return a; }\n"),
+    "a.jsx": ("javascript", "language", "", 'const F# = (a) => <div id="é">{a.map((b) => <B n={#} />)}</div>;\n'),
+    "a.ts": ("typescript", "language_typescript", "", "function f#(a: unknown): number { return <number>a + #; }\n"),
+    "a.tsx": ("typescript", "language_tsx", "", "const F# = (a: Props) => <div id={#}>{a.b as string}</div>;\n"),
+    "a.c": ("c", "language", "typedef int t;\n", 'int f#(t *class) { if (*class > #) g("é"); return *class; }\n'),
+    "a.h": ("cpp", "language", "", "template <class T> class C# { public: T f(T a) const { return a + #; } };\n"),
+    "a.cpp": ("cpp", "language", "", "namespace n# { auto f(std::vector<int> &v) { return v[#] + 1; } }\n"),
+    "a.cs": ("c_sharp", "language", "using System;\n", 'class C# { string F(int a) => a > # ? $"é{a}" : null; }\n'),
+    "a.go": ("go", "language", "package p\n", 'func f#(a int) int {\n\tif a > # {\n\t\tg("é")\n\t}\n\treturn a\n}\n'),
+    "a.rs": ("rust", "language", "use std::io;\n", 'fn f#(a: i32) -> i32 { if a > # { println!("é"); } a }\n'),
+}
+
+
+def sample(path, parts=40):
+    *_, opening, part = SAMPLES[path]
+    return opening + "".join(part.replace("#", str(n)) for n in range(parts))
+
+
+def sibling_runs(path, text):
+    """The ranges of all named nodes, and of all runs of them."""
+    module, function, *_ = SAMPLES[path]
+    grammar = tree_sitter.Language(getattr(importlib.import_module(f"tree_sitter_{module}"), function)())
+    nodes, runs, waiting = set(), set(), [tree_sitter.Parser(grammar).parse(text).root_node]
+    while waiting:
+        children = waiting.pop().named_children
+        waiting += children
+        nodes |= {child.byte_range for child in children if not child.has_error}
+        runs |= {(a.start_byte, b.end_byte) for i, a in enumerate(children) for b in children[i + 1 :]}
+    return nodes, runs - nodes
+
+
+def records(**texts):
+    return [{"path": path.replace("_", "."), "content": text} for path, text in texts.items()]
+
+
+@pytest.mark.parametrize("path", SAMPLES)
+def test_middles_are_nodes_or_runs_of_siblings(tmp_path, path):
+    texts = [sample(path, parts) for parts in (39, 40, 41)]
+    out = run(tmp_path, [{"path": path, "content": text} for text in texts], spans="syntax", seq_len=200)
+    found, kinds = middles(out), set()
+    assert [text.decode() for text, _ in found] == texts
+    for text, spans in found:
+        nodes, runs = sibling_runs(path, text)
+        kinds |= {"node" if s[:2] in nodes else "run" if s[:2] in runs else "other" for s in spans if s[3] - s[2] > 30}
+        assert len({span[2] for span in spans}) > 3, "the file is in several pieces, none of which parses alone"
+    assert kinds == {"node", "run"}
+    assert counts(out)["documents"].keys().isdisjoint(["unparsed", "no_grammar", "too_hard_to_parse"])
+
+
+def test_pythons_own_lexer_agrees(tmp_path):
+    text = ast.unparse(ast.parse(small.CODE))
+    lines = [0, *(i + 1 for i, char in enumerate(text) if char == "\n"), len(text), len(text)]
+    edges, strings = set(), []
+    for token in tokenize.generate_tokens(iter(text.splitlines(True)).__next__):
+        start, end = (lines[row - 1] + column for row, column in (token.start, token.end))
+        edges |= {start, end}
+        strings += [range(start, end)] * token.string.endswith(("'", '"'))  # tree-sitter has nodes inside them.
+    ((_, spans),) = middles(run(tmp_path, records(a_py=text), spans="syntax", seq_len=400))
+    cuts = [cut for span in spans for cut in span[:2] if not any(cut in string for string in strings)]
+    assert len(cuts) > 20
+    assert edges.issuperset(cuts)
+
+
+def test_spans_are_short_and_long_and_anywhere():
+    text = sample("A.java").encode()
+    root, draws = syntax.parse(text, "java").root_node, random.Random(0).random
+    spans = [syntax.choose_nodes(root, 100, 2100, draws) for _ in range(600)]
+    assert all(100 <= start < end <= 2100 for start, end in spans)
+    assert {start // 500 for start, _ in spans} == set(range(5))
+    assert {len(str(end - start)) for start, end in spans} == {1, 2, 3, 4}
+
+
+def test_fallbacks_are_counted_and_lose_nothing(tmp_path):
+    texts = records(
+        good_java=sample("A.java", 2),
+        broken_java="class { ) int = ;; (",
+        other_rb="def f(a)\n  a\nend\n",
+        odd_py="def f():\n  x\n" + "  # comment\n" * 5000 + "  y",
+    )
+    out = run(tmp_path, texts, spans="syntax", seq_len=1 << 17)
+    found = counts(out)
+    assert [found["documents"][key] for key in ("unparsed", "no_grammar", "too_hard_to_parse")] == [1, 1, 1]
+    assert (found["examples"]["syntax_fallback"], found["examples"]["infilled"]) == (3, 4)
+    assert [text.decode() for text, _ in middles(out)] == [record["content"] for record in texts]
+
+
+def test_a_piece_inside_one_comment_falls_back(tmp_path):
+    out = run(tmp_path, records(A_java="/* " + "word " * 400 + "*/ class A {}"), spans="syntax", seq_len=100)
+    examples = counts(out)["examples"]
+    assert examples["total"] - 2 <= examples["syntax_fallback"] <= examples["infilled"] == examples["total"]
+    assert "unparsed" not in counts(out)["documents"]
+
+
+def test_c_may_have_errors_around_macros(tmp_path):
+    text = sample("a.c", 10) + "EXPORT void API g(void) NOTHROW(1) END\n" + sample("a.c", 10)
+    assert syntax.parse(text.encode(), "c").root_node.has_error
+    ((_, spans),) = middles(run(tmp_path, records(a_c=text), spans="syntax", seq_len=200))
+    assert set.union(*sibling_runs("a.c", text.encode())).issuperset(
+        span[:2] for span in spans if span[3] - span[2] > 30
+    )
+    assert syntax.parse(b"This is @ not C at all, ) but ] prose.", "c") is None
+
+
+def test_a_table_without_paths_takes_its_language_from_lang(tmp_path):
+    out = run(tmp_path, [sample("a.tsx", 2), sample("a.ts", 2)], spans="syntax", lang="typescript")
+    assert counts(out)["examples"]["syntax_fallback"] == 0
+
+
+@pytest.mark.parametrize(
+    ("language", "part"),
+    [
+        ("java", "a <\n"),
+        ("java", "! & ! "),
+        ("java", "- } => "),
+        ("rust", "("),
+        ("typescript", "`${"),
+        ("c", ") a = "),
+        ("cpp", "/* "),
+        ("python", "  # comment\n"),
+    ],
+)
+def test_the_parser_is_stopped_early_in_pathological_text(monkeypatch, language, part):
+    """Left alone, tree-sitter takes minutes or hours for most of these."""
+    rounds, pauses = [], parsing._Watch.pauses
+    monkeypatch.setattr(parsing._Watch, "pauses", lambda *given: rounds.append(0) or pauses(*given))
+    opening = "def f():\n  x\n" if language == "python" else ""
+    assert syntax.parse((opening + part * (600_000 // len(part)) + "  y").encode(), language) is None
+    assert len(rounds) < 100
+
+
+def test_pausing_the_parser_does_not_change_a_large_files_tree():
+    text = sample("A.java", 2500).encode()
+    tree = syntax.parse(text, "java")
+    assert str(tree.root_node) == str(tree_sitter.Parser(tree.language).parse(text).root_node)
+
+
+def test_indentation_that_crashes_pythons_grammar_is_kept_from_it():
+    text = "".join(" " * n + "if a:\n" for n in range(700)) + " " * 700 + 'f"{a}"\n'
+    assert syntax.parse(text.encode(), "python") is None
+
+
+def test_workers_and_neighbours_change_nothing(tmp_path):
+    texts = [{"path": path, "content": sample(path, 9)} for path in SAMPLES]
+    settings = {"spans": "syntax=0.9,char=0.1", "seq_len": 128, "task_bytes": 2000}
+    one, two = run(tmp_path / "1", texts, **settings), run(tmp_path / "2", texts, workers=2, **settings)
+    assert len(shard_bytes(one)) > 1
+    assert shard_bytes(one) == shard_bytes(two)
+    assert middles(run(tmp_path / "3", texts[::-1], **settings)) == middles(one)[::-1]
+    assert datakit.verify(two, source=True)["documents"] == len(texts)
+
+
+def test_other_modes_do_not_load_the_parser(tmp_path):
+    script = (
+        "import sys, datakit; datakit.infill(sys.argv[1], tokenizer=sys.argv[2], out=sys.argv[3], workers=1)\n"
+        "print([name for name in sys.modules if 'tree_sitter' in name or name.endswith(('regrouping', 'imports'))])"
+    )
+    words = [jsonl(tmp_path / "a.jsonl", [small.CODE]), small.folder("gpt2"), tmp_path / "out"]
+    assert subprocess.run([sys.executable, "-c", script, *words], capture_output=True, check=True).stdout == b"[]\n"
