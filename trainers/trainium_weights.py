@@ -91,7 +91,7 @@ def random_weights(layout: Layout, seed: int) -> Source:
 
 
 def pretrained_weights(blueprint: Blueprint, layout: Layout) -> Source:
-    """Embeddings that grow for added sentinels get the mean of their old rows, as in transformers."""
+    """The rows of added sentinels, whether spare or new, start from the mean of the rows before the first."""
     model, old_rows = str(blueprint.weights), blueprint.config.vocab_size
     try:
         stored = Stored(_weight_files(model))
@@ -109,12 +109,14 @@ def pretrained_weights(blueprint: Blueprint, layout: Layout) -> Source:
                 f"{' and '.join(map(str, found)) or 'none'}. Make the two agree, or add --from-scratch."
             )
 
+    sentinels = [*blueprint.spare_ids, *range(old_rows, blueprint.vocab_size)]
+
     def read(name: str, box: Box) -> torch.Tensor:
-        shape = shapes[name]
-        values = stored.read(name, box, shape)
-        if new := overlap(box[:1], (range(shape[0], layout.shapes[name][0]),))[0]:
-            chunks = (stored.read(name, (range(at, at + _TILE), box[1]), shape) for at in range(0, old_rows, _TILE))
-            values[_within(box[:1], (new,))] = functools.reduce(torch.add, (c.sum(0) for c in chunks)) / old_rows
+        values = stored.read(name, box, shapes[name])
+        if name in (EMBEDDING, HEAD) and (new := [box[0].index(row) for row in sentinels if row in box[0]]):
+            known = range(sentinels[0])
+            chunks = (stored.read(name, (known[at : at + _TILE], box[1]), shapes[name]) for at in known[::_TILE])
+            values[new] = functools.reduce(torch.add, (chunk.sum(0) for chunk in chunks)) / len(known)
         return values
 
     return read
@@ -138,7 +140,7 @@ def write_model(folder: str, stored: Stored, layout: Layout, dtype: torch.dtype,
         if not groups or sum(map(sizes.__getitem__, groups[-1])) + size > _FILE_BYTES:
             groups.append([])
         groups[-1].append(name)
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
         save_file(

@@ -108,11 +108,11 @@ def test_each_rank_holds_only_its_share(tiny, killed):
 
 
 def test_a_run_moves_between_layouts_with_every_option_on(tmp_path, monkeypatch):
-    """Tied embeddings that grow to an odd size, biases, scaled rotations and a padding token, from several files."""
-    data = make_data(tmp_path / "data", added=["<mask_1>"])
+    """Tied embeddings with a spare row that grow to an odd size, biases, scaled rotations, a padding token."""
+    data = make_data(tmp_path / "data", added=["<mask_1>", "<sep>", "<eom>"])
     rope = {"rope_type": "linear", "factor": 3.0, "rope_theta": 50.0}
     options = {"attention_bias": True, "mlp_bias": True, "rope_parameters": rope, "head_dim": 12}
-    model = make_model(tmp_path / "model", tie_word_embeddings=True, **options)
+    model = make_model(tmp_path / "model", tie_word_embeddings=True, vocab_size=97, **options)
     whole = AutoModelForCausalLM.from_pretrained(model)
     Path(model, "model.safetensors").unlink()
     whole.generation_config.max_new_tokens = 17
@@ -132,7 +132,7 @@ def test_a_run_moves_between_layouts_with_every_option_on(tmp_path, monkeypatch)
     assert len(list(out.glob("final/model-*.safetensors"))) > 2
     assert_final_model_is_the_trained_one(out, data, tied=True)
     final = AutoModelForCausalLM.from_pretrained(out / "final")
-    assert (final.config.vocab_size, final.generation_config.max_new_tokens) == (97, 17)
+    assert (final.config.vocab_size, final.generation_config.max_new_tokens) == (99, 17)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
