@@ -87,7 +87,7 @@ def main() -> None:
             for name, command in commands.items():
                 rounds[name].append(measure(command))
         medians = {
-            name: [statistics.median(each[i] for each in found) for i in range(3)]  # type: ignore[type-var]
+            name: [statistics.median(column) for column in zip(*(each[:3] for each in found), strict=True)]
             for name, found in rounds.items()
         }
         print(f"{f'{cores} cores':<16}{'seconds':>9}{'ratio':>7}{'CPU seconds':>13}{'ratio':>7}{'MB':>7}")

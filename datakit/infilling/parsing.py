@@ -42,7 +42,11 @@ def parse_within_budget(data: bytes, grammar: Language, tolerant: bool) -> Tree 
         except ValueError:  # Paused. The next call goes on from there.
             if watch.verdict or not watch.paused:
                 return watch.verdict or UNPARSED
-            watch.paused, parser.logger = False, watch.log if watch.logging else None
+            watch.paused = False
+            if watch.logging:
+                parser.logger = watch.log
+            else:
+                del parser.logger
     root = tree.root_node
     if watch.verdict or (root.has_error and not (tolerant and 2 * _error_bytes(root) <= len(data))):
         return watch.verdict or UNPARSED

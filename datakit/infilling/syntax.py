@@ -5,7 +5,7 @@ import importlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tree_sitter import Language, Node, Tree
@@ -92,11 +92,12 @@ def choose_nodes(
 
 
 def _descend(above: Node, place: int, limit: int, start: int, stop: int, run: bool) -> tuple[int, int] | None:
-    cursor, node = above.walk(), above
+    cursor: Any = above.walk()  # Its node is never None.
+    node = above
     for _ in range(_DEEPEST):
         if node.is_error or cursor.goto_first_child_for_byte(place) is None:
             return None
-        while not (node := cursor.node).is_named:  # type: ignore[assignment]
+        while not (node := cursor.node).is_named:
             if not cursor.goto_next_sibling():
                 return None
         begin, end = node.byte_range
@@ -105,7 +106,7 @@ def _descend(above: Node, place: int, limit: int, start: int, stop: int, run: bo
     else:
         return None
     while run and cursor.goto_next_sibling():
-        node = cursor.node  # type: ignore[assignment]
+        node = cursor.node
         if node.end_byte > min(stop, begin + limit) or node.has_error:
             break
         if node.is_named:

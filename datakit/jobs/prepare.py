@@ -74,7 +74,8 @@ def _prepare(
     infilling: InfillSettings | None,
     plain: TokenizeSettings | None,
 ) -> Manifest:
-    source, reading, shape = (build(cls, values) for cls in (SourceSettings, ReadingSettings, ExampleSettings))
+    source, reading = build(SourceSettings, values), build(ReadingSettings, values)
+    shape = build(ExampleSettings, values)
     running, choice = build(RunSettings, values), build(TokenizerSettings, values)
     filters = build(FilterSettings, values).with_preset("code" if infilling else "none")
     recipe = Recipe(shape.seq_len, running.seed, filters, build(TokenFilterSettings, values), infilling)

@@ -18,6 +18,7 @@ from datakit.kernels import content_keys, seed_key
 from datakit.ragged import from_column
 from datakit.sources import parts
 from datakit.sources.discovery import discover
+from datakit.sources.inputs import FILE, Input
 from datakit.sources.settings import SourceSettings
 from datakit.sources.splits import TRAIN
 
@@ -27,7 +28,7 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 def path_list(arguments: Sequence[Paths]) -> list[str]:
     """The positional arguments of a function, each of which is a path or a list of paths."""
-    listed = [path for given in arguments for path in (given if isinstance(given, list | tuple) else [given])]
+    listed: list[Any] = [p for given in arguments for p in (given if isinstance(given, list | tuple) else [given])]
     for path in listed:
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"A {type(path).__name__} cannot be an input. Save it, and give its path.")
@@ -100,6 +101,7 @@ class Corpus:
     def __init__(self, sources: Sequence[Paths], source: SourceSettings, settings: ReadingSettings, out: str) -> None:
         self._given, self._source, self._settings = path_list(sources) or ["."], source, settings
         self._inputs = discover(self._given, source, out)
+        _check_outside(self._inputs, out)
         self.stamps = {input.name: f"{input.split}:{input.size}:{input.stamp}" for input in self._inputs}
         self.splits = list(dict.fromkeys(input.split for input in self._inputs))
         if settings.valid_fraction:
@@ -157,6 +159,18 @@ class Corpus:
             wanted = f" for --lang {','.join(self._source.lang)}" if self._source.lang else ""
             way_out = "Check --lang." if wanted else "Check the path."
             raise NothingToKeep(f"{', '.join(self._given)}: no matching document{wanted}. {way_out}")
+
+
+def _check_outside(inputs: Sequence[Input], out: str) -> None:
+    """--overwrite would remove such a table before it is read. Source files are never removed, and are many."""
+
+    def place(path: str) -> str:
+        return path if storage.is_url(path) else os.path.realpath(path)
+
+    inside = place(out) + "/"
+    for input in inputs:
+        if input.format != FILE and place(input.location).startswith(inside):
+            raise UsageError(f"{input.location}: is both an input and inside --out. Choose another --out.")
 
 
 def _is_local(source: str) -> bool:

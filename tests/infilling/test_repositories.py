@@ -9,6 +9,7 @@ import unicodedata
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import datakit
 from datakit import documents
@@ -143,6 +144,23 @@ def test_only_long_files_are_divided_and_only_the_repository_ends(tmp_path):
     paths = [path for example in found for path, _ in files_of(example)[1]]
     assert {path for path in paths if paths.count(path) > 1} == {path for path in files if len(files[path]) == 3000}
     assert [files_of(each)[1][-1][0] for each in found if each.endswith("«<|endoftext|>»")] == ["f29.py"]
+
+
+def test_tokens_that_straddle_characters_for_longer_than_a_row(tmp_path):
+    vocab = {text: i for i, text in enumerate([*pre_tokenizers.ByteLevel.alphabet(), "©Ã"])}
+    tokenizer = Tokenizer(models.BPE(vocab, [("©", "Ã")]))  # It joins the end of one é to the start of the next.
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    source, out = jsonl(tmp_path / "a.jsonl", table(r={"a": "x", "b": "a " + "é" * 200})), tmp_path / "out"
+    datakit.infill(source, out=out, tokenizer=tmp_path, seq_len=40, repo_level=True, filters="none", workers=1)
+    assert datakit.verify(out, source=True)["documents"] == 2
+
+
+@pytest.mark.parametrize("tokenizer", small.OPAQUE)
+def test_tokenizers_whose_ids_do_not_spell_the_text(tmp_path, tokenizer):
+    out = infill(tmp_path, corpus(2), tokenizer, seq_len=100, format="qwen", spans="char,token,line,syntax", rate=0.5)
+    assert datakit.verify(out)["rows"] > 10
+    assert counts(out)["documents"]["kept"] == 10
 
 
 def test_java_files_follow_their_imports(tmp_path):
