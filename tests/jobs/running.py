@@ -88,7 +88,8 @@ class Stall:
 
     def __init__(self, folder):
         self.path = folder / "stall"
-        self.env = {"DATAKIT_TEST_STALL": str(self.path), "PYTHONPATH": str(ROOT / "tests/jobs/stalling")}
+        folders = filter(None, [str(ROOT / "tests/jobs/stalling"), os.environ.get("PYTHONPATH")])
+        self.env = {"DATAKIT_TEST_STALL": str(self.path), "PYTHONPATH": os.pathsep.join(folders)}
 
     def begin(self, pattern=r"data-(?!0000[012])"):
         for pid in self.caught():

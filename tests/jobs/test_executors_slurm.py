@@ -60,12 +60,16 @@ def queue(name, *options):
     return run_command(None, "squeue", "--noheader", "--array", f"--name={name}", "--format=%i", *options).split()
 
 
-def submit_and_die(work, command, out, stall, **settings):
+def submit_and_die(work, command, out, stall, interrupt=False, **settings):
     """Returns the name of the jobs, once their submitter is dead and each of their workers is held up."""
     stall.begin()
     with started([*DATAKIT, *work.words(command, out, executor="slurm", **settings)]) as run:
         line = run.stderr.readline()
         assert line.startswith("Submitted"), line + run.stderr.read()
+        if interrupt:
+            wait_until(stall.caught, 0.05)
+            run.terminate()
+            assert "The Slurm jobs go on" in run.stderr.read()
     wait_until(stall.caught, 0.05)
     return re.search(r"scancel --name (\S+)", line)[1]
 
@@ -97,14 +101,15 @@ def test_the_same_command_follows_the_jobs_and_users_text_stays_text(work, stall
     out = tmp_path / text
     monkeypatch.chdir(tmp_path)
     options = "--cpus-per-task=2 --comment '$(touch pwned); two words'"
-    name = submit_and_die(work, "pack", out, stall, sbatch_options=options)
+    name = submit_and_die(work, "pack", out, stall, interrupt=True, sbatch_options=options)
     wait_until(lambda: len(stall.caught()) == 2, 0.05)  # One job, with a worker for each of its CPUs.
     described = run_command(None, "squeue", "--noheader", f"--name={name}", "--format=%k")
     assert described.splitlines() == ["$(touch pwned); two words"] * 2
     with started([*DATAKIT, *work.words("pack", out, executor="slurm")]) as run:
         assert run.stderr.readline().startswith(f"Following the Slurm jobs named {name}")
+        os.kill(stall.caught()[0], signal.SIGKILL)
         stall.end()
-        assert run.wait() == 0
+        assert run.wait() == 0 and "warning: A Slurm job lost a worker" in run.stderr.read()
     assert not differences(snapshot(out), work.expected("pack"))
     assert not list(tmp_path.rglob("pwned"))
 

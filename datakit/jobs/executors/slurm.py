@@ -217,7 +217,11 @@ def follow(event: InFlight) -> bool:
         "%s Slurm jobs named %s. They go on if this command ends; to end them, run: scancel --name %s",
         *("Submitted" if event.submitted else "Following the", flight.name, flight.name),
     )
-    _watch(flight)
+    try:
+        _watch(flight)
+    except BaseException:
+        log.warning("The Slurm jobs go on. To end them, run: scancel --name %s", flight.name)
+        raise
     try:
         with open(flight.log_file, errors="replace") as file:
             lines = list(dict.fromkeys(line.strip() for line in file if line.strip()))

@@ -15,7 +15,7 @@ from datakit.jobs.executors import slurm
 from datakit.jobs.executors.local import Local
 from datakit.jobs.executors.worker import keep_freed_memory
 from datakit.jobs.lock import Busy
-from datakit.jobs.tasks import Stopped, Task
+from datakit.jobs.tasks import Stopped, Task, check_claim
 
 _PATIENCE = 120  # Seconds. The process that submitted this job may not have let go of the folder yet.
 
@@ -33,7 +33,8 @@ def _run_share(flight: slurm.Flight, tasks: list[Task]) -> None:
         with contextlib.closing(Local(int(cpus))) as local:
             local.execute("", tasks, lambda position, receipt: None)
     except (Stopped, MemoryError):
-        raise
+        check_claim(flight.path(slurm.CLAIM))
+        raise Stopped("A Slurm job lost a worker, perhaps for lack of memory. Its tasks are tried again.") from None
     except Exception as error:
         if storage.exists(flight.path(slurm.CLAIM)):
             of_data = isinstance(error, DatakitError) and not isinstance(error, storage.StorageError)
