@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
-from orbax.checkpoint import StandardCheckpointer
+from orbax.checkpoint import AsyncOptions, StandardCheckpointer
 
 from datakit.errors import DatakitError
 from datakit.loading.sources import Batch
@@ -46,9 +46,11 @@ class TpuBackend(Backend):
         """The flags count a device's rows, and the loop a rank's."""
         return dataclasses.replace(self.settings, eval_batch_size=self.eval_rows)
 
+    def check(self, blueprint: Blueprint) -> None:
+        check_model(blueprint, self.settings, self.mesh)
+
     def build(self, blueprint: Blueprint) -> None:
         settings = self.settings
-        check_model(blueprint, settings, self.mesh)
         # Loaded, drawn and grown by the torch trainers' code, so that a seed means the same weights in all trainers.
         self.twin = load_model(
             blueprint, TorchSettings(settings.data, settings.model, settings.out, seed=settings.seed)
@@ -133,7 +135,8 @@ class TpuBackend(Backend):
         return dict(jax.make_array_from_process_local_data(sharding, local))
 
     def save(self, folder: str) -> None:
-        with writing(folder), StandardCheckpointer() as checkpointer:
+        patient = AsyncOptions(timeout_secs=6 * 3600)  # A large model on a shared disk can outlast Orbax's own limit.
+        with writing(folder), StandardCheckpointer(async_options=patient) as checkpointer:
             checkpointer.save(_arrays_path(folder), self.state)
 
     def load(self, folder: str) -> None:

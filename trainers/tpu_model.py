@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import optax
 import torch
+from easydel.layers import RMSNorm
 from ejkernel.modules import BlockSparseAttentionConfig
 from ejkernel.ops import BwdParams, FwdParams
 from ejkernel.types import MaskInfo
@@ -43,7 +44,7 @@ _COPIED = (
     "mlp_bias",
 )
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_BLOCK = 512  # Tokens in a tile of the blocksparse kernel.
+_LANES, _BLOCK = 128, 512  # Tokens in a tile of the blocksparse kernel: the fewest on a TPU, and the most.
 
 
 def check_model(blueprint: Blueprint, settings: TpuSettings, mesh: Mesh) -> None:
@@ -65,6 +66,11 @@ def check_model(blueprint: Blueprint, settings: TpuSettings, mesh: Mesh) -> None
             f"--mesh: tp={tp} does not divide the model's {config.num_attention_heads} heads and "
             f"{config.num_key_value_heads} key-value heads. Choose a size that divides both."
         )
+    if settings.attention == "blocksparse" and jax.default_backend() == "tpu" and blueprint.seq_len % _LANES:
+        raise UsageError(
+            f"--attention blocksparse needs rows of a multiple of {_LANES} tokens, not {blueprint.seq_len}. "
+            "Use --attention vanilla."
+        )
     if config.attention_dropout:
         log.warning(f"EasyDeL has no attention dropout, so the model's {config.attention_dropout} has no effect.")
 
@@ -78,9 +84,9 @@ def weight_sharding(name: str, shape: tuple[int, ...], mesh: Mesh) -> NamedShard
     return NamedSharding(mesh, PartitionSpec(*fitting))
 
 
-def default_attention(device_kind: str, precision: str, seq_len: int) -> str:
+def _default_attention(device_kind: str, precision: str, seq_len: int) -> str:
     recent_tpu = device_kind.startswith("TPU") and not device_kind.startswith(("TPU v2", "TPU v3"))
-    return "blocksparse" if recent_tpu and precision == "bf16" and seq_len % 128 == 0 else "vanilla"
+    return "blocksparse" if recent_tpu and precision == "bf16" and seq_len % _LANES == 0 else "vanilla"
 
 
 class Decoder:
@@ -90,7 +96,7 @@ class Decoder:
         self.mesh = mesh
         self.dtype = jnp.bfloat16 if settings.precision == "bf16" else jnp.float32
         kind = mesh.devices.flat[0].device_kind
-        self.attention = settings.attention or default_attention(kind, settings.precision, seq_len)
+        self.attention = settings.attention or _default_attention(kind, settings.precision, seq_len)
         self.rotations = _rotations(twin, seq_len)
         self.padding_id = twin.get_input_embeddings().padding_idx
 
@@ -106,7 +112,7 @@ class Decoder:
             max_position_embeddings=seq_len,
             sliding_window=None,
             attn_mechanism=self.attention,
-            attn_dtype=self.dtype,
+            attn_dtype=jnp.float32 if self.attention == "vanilla" else self.dtype,  # It would round its scores.
             blocksize_q=block,
             blocksize_k=block,
             operation_configs={"blocksparse": tiles},
@@ -116,6 +122,9 @@ class Decoder:
         build = getattr(easydel, f"{family}Model").lazy_init
         with mesh:
             outline = build(config=config, dtype=self.dtype, param_dtype=jnp.float32, rngs=nnx.Rngs(0))
+        for _, module in nnx.iter_graph(outline):
+            if isinstance(module, RMSNorm):  # In bf16 its scales, which lie near 1, would not feel small updates.
+                module.dtype = jnp.float32
         self.graph, self.slots, self.rest = nnx.split(outline, nnx.Param, ...)
 
         ours = {_name(path) for path, _ in nnx.to_flat_state(self.slots)} | {_HEAD}
@@ -134,7 +143,7 @@ class Decoder:
                 position_ids=rows["position_ids"],
                 mask_info=MaskInfo.from_segments(rows["segment_ids"]),  # A `segment_ids` keyword would be ignored.
             ).last_hidden_state
-            head = weights.get(_HEAD, weights[_EMBEDDING]).astype(self.dtype)
+            head = weights[_HEAD if _HEAD in weights else _EMBEDDING].astype(self.dtype)
             logits = jnp.einsum("rtw,vw->rtv", hidden.astype(self.dtype), head)
         logits = jax.lax.with_sharding_constraint(logits, NamedSharding(self.mesh, PartitionSpec(ROWS, None, "tp")))
         targets = rows["targets"]
@@ -142,11 +151,11 @@ class Decoder:
         return jnp.where(targets == IGNORED, 0, losses).sum()
 
     def _embed(self, table: Any, ids: Any) -> Any:
-        """Looked up in fp32, so that the gradient of a frequent token is not summed in bf16."""
+        """In fp32, which keeps the residual stream in fp32 too, as it is under torch's autocast."""
         vectors = table[ids]
         if self.padding_id is not None:  # As in torch, looking up the config's pad token does not train it.
             vectors = jnp.where(ids[..., None] == self.padding_id, jax.lax.stop_gradient(vectors), vectors)
-        return vectors.astype(self.dtype)
+        return vectors
 
     def _module(self, weights: Arrays) -> Any:
         def fill(path: tuple[Any, ...], slot: Any) -> Any:
