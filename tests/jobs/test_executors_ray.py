@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,6 @@ from tests.jobs.running import (
     Stall,
     Workload,
     differences,
-    finished,
     is_alive,
     parent,
     receipts,
@@ -76,14 +76,51 @@ def test_a_run_goes_from_ray_to_this_machine(work, cluster, stall, tmp_path):
     assert before.items() <= stamps(out).items()
 
 
+def variables_of(pid):
+    return dict(entry.partition("=")[::2] for entry in Path(f"/proc/{pid}/environ").read_text().split("\0"))
+
+
+def test_a_cluster_of_its_own_stays_on_loopback_and_tasks_keep_the_users_home(tmp_path):
+    script = """
+import os, ray
+from datakit.jobs.folder import Identity
+from datakit.jobs.run import run_job
+from datakit.jobs.settings import RunSettings
+from datakit.jobs.tasks import Task
+
+ray._private.services.node_ip_address_from_perspective = None  # Fail, rather than look for an outward address.
+
+def work(run):
+    seen = run.stage("test", [Task(os.getenv, (name,), 1) for name in ("HOME", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")])
+    print(*seen, ray.nodes()[0]["NodeManagerAddress"])
+    return {"kind": "documents", "shards": []}
+
+run_job("out", RunSettings(executor="ray", workers=1), Identity("test", {}, {}, []), work)
+print(os.environ["HOME"], os.getenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"), ray.is_initialized())
+"""
+    with ray_environment() as env:
+        del env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+        with started([sys.executable, "-c", script], env=env, cwd=tmp_path, stdout=-1) as run:
+            stdout, stderr = run.communicate(timeout=TIMEOUT)
+    assert stdout.endswith(f"{env['HOME']} 0 127.0.0.1\n{env['HOME']} None False\n"), stderr
+
+
 def test_without_a_cluster_one_is_started_and_it_finishes_a_local_run(work, tmp_path):
     source, out = tmp_path / "a.jsonl", tmp_path / "out"
     source.write_text('{"text": "%s"}\n' % ("word " * 200) * 500 + "{broken\n")
     with pytest.raises(DatakitError, match="--on-error skip"):
         work.run("tokenize", out, source)
-    with ray_environment() as env:
-        status, stderr = finished(work.words("tokenize", out, source, executor="ray", on_error="skip"), env=env)
-    assert status == 0 and "Resuming" in stderr, stderr
+    stall = Stall(tmp_path)
+    stall.begin("data-")
+    words = work.words("tokenize", out, source, executor="ray", on_error="skip")
+    with ray_environment() as env, started([*DATAKIT, *words], env=env | stall.env) as run:
+        wait_until(lambda: run.poll() is not None or stall.caught(), 0.05)
+        # With this file in its home folder, the head does not ask the clouds' metadata addresses.
+        home = variables_of(parent(stall.caught()[0]))["HOME"]
+        assert home != env["HOME"] and Path(home, "ray_bootstrap_config.yaml").read_text() == "{}"
+        stall.end()
+        stderr = run.communicate(timeout=TIMEOUT)[1]
+    assert run.returncode == 0 and "Resuming" in stderr and not os.path.exists(home), stderr
     work.run("tokenize", tmp_path / "local", source, on_error="skip")
     assert not differences(snapshot(out), snapshot(tmp_path / "local"))
 
