@@ -56,7 +56,11 @@ class Backend(ABC):
 
     @abstractmethod
     def export(self, folder: str) -> None:
-        """Write a Hugging Face model into a folder that exists. The loop adds the tokenizer."""
+        """Write a Hugging Face model into a folder that exists. The loop adds the tokenizer.
+
+        The weights are rounded to --precision, as training saw them. After a short run in bf16, the fp32 weights hold
+        many updates too small to have shown in any loss, and can score much worse.
+        """
 
     def peak_memory(self) -> int:
         """The most bytes that this rank's device has held."""

@@ -176,7 +176,7 @@ class TorchBackend(Backend):
     def export(self, folder: str) -> None:
         if self.rank == 0:
             with writing(folder):
-                self.model.save_pretrained(folder)
+                self.model.to(DTYPES[self.settings.precision]).save_pretrained(folder)
 
     def peak_memory(self) -> int:
         return (

@@ -22,7 +22,7 @@ from datakit.trainers.backend import Backend
 from datakit.trainers.blueprint import Blueprint, first_line
 from datakit.trainers.reporting import log
 from datakit.trainers.settings import TorchSettings
-from datakit.trainers.torch_backend import reading, writing
+from datakit.trainers.torch_backend import DTYPES, reading, writing
 from datakit.trainers.torch_models import load_model
 from datakit.trainers.tpu_mesh import ROWS, host_slice, open_mesh
 from datakit.trainers.tpu_model import Arrays, Decoder, check_model, weight_sharding
@@ -155,7 +155,7 @@ class TpuBackend(Backend):
             self.twin.load_state_dict(weights, strict=False, assign=True)  # A tied output layer is not among them.
             self.twin.tie_weights()
             with writing(folder):
-                self.twin.save_pretrained(folder)
+                self.twin.to(DTYPES[self.settings.precision]).save_pretrained(folder)
 
     def peak_memory(self) -> int:
         peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()]

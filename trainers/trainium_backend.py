@@ -14,7 +14,7 @@ from datakit import storage
 from datakit.trainers import trainium_weights as weights
 from datakit.trainers.blueprint import Blueprint
 from datakit.trainers.reporting import log
-from datakit.trainers.torch_backend import TorchBackend, writing
+from datakit.trainers.torch_backend import DTYPES, TorchBackend, writing
 from datakit.trainers.trainium_llama import Layout, SplitLlama
 from datakit.trainers.trainium_settings import TrainiumSettings
 
@@ -115,5 +115,5 @@ class SplitBackend(TorchBackend):
         if self.rank == 0:
             with writing(folder):
                 paths = [weights.rank_file(shares, rank) for rank in range(layout.size)]
-                weights.write_model(folder, weights.Stored(paths), layout, self.weight_dtype, self.origin)
+                weights.write_model(folder, weights.Stored(paths), layout, DTYPES[self.settings.precision], self.origin)
                 storage.remove(shares)

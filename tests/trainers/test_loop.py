@@ -97,6 +97,7 @@ def test_half_precision_follows_fp32(tiny, expected, tmp_path, precision, dtype)
     train_with(Watched, **tiny, out=tmp_path, precision=precision)
     assert seen == {dtype}
     assert_same(metrics(tmp_path), expected, 0.03)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "final").dtype == dtype
 
 
 def test_an_fp16_overflow_skips_the_update_and_goes_on(tiny, tmp_path):
