@@ -5,55 +5,30 @@ copies, judged by exact Jaccard similarity), memory (at ten times the size) and 
 """
 
 import argparse
-import contextlib
 import functools
 import os
 import random
 import shutil
 import statistics
 import string
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import dedup_rensa
+from benchmarks.measuring import Measured, datakit, measure, python
 
 
-class Cost(NamedTuple):
-    wall: float
-    cpu: float
-    memory: float  # The peak, in MB, of all the processes together, with shared pages counted once.
-
-
-def measure(words: Sequence[Any], watch_memory: bool = False) -> Cost:
-    """Watching the memory takes time from the command, so a run gives either its speed or its memory."""
-    start, peak = time.perf_counter(), 0
-    process = psutil.Popen(list(map(str, words)), stdout=subprocess.DEVNULL)
-    while not (ended := os.wait4(process.pid, os.WNOHANG * watch_memory))[0]:
-        with contextlib.suppress(psutil.Error):
-            peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(recursive=True)]))
-        time.sleep(0.03)
-    if ended[1]:
-        raise SystemExit(f"Failed: {' '.join(map(str, words))}")
-    return Cost(time.perf_counter() - start, ended[2].ru_utime + ended[2].ru_stime, peak / 1e6)
-
-
-def clean(corpus: Path, work: Path, workers: int, watch_memory: bool = False) -> Cost:
+def clean(corpus: Path, work: Path, workers: int) -> Measured:
     shutil.rmtree(work / "clean", ignore_errors=True)
-    flags = ["--filters", "none", "--out", work / "clean", "--workers", workers]
-    return measure([sys.executable, "-m", "datakit.cli", "clean", corpus, *flags], watch_memory)
+    return measure(datakit("clean", corpus, "--filters", "none", "--out", work / "clean", "--workers", workers))
 
 
-def peer(style: str, corpus: Path, work: Path, workers: int) -> Cost:
-    return measure([sys.executable, dedup_rensa.__file__, corpus, work / "rensa.parquet", workers, style])
+def peer(style: str, corpus: Path, work: Path, workers: int) -> Measured:
+    return measure(python(dedup_rensa.__name__, corpus, work / "rensa.parquet", workers, style))
 
 
 def write_corpus(path: Path, blocks: Iterable[Sequence[str]]) -> Path:
@@ -75,11 +50,11 @@ def speed(arguments: argparse.Namespace, work: Path) -> None:
         for workers in sorted({1, arguments.workers}):
             contenders[f"{name}, {workers} worker{'s' * (workers > 1)}"] = functools.partial(run, *place, workers)
     rounds = [[run() for run in contenders.values()] for _ in range(arguments.rounds)]  # In turns.
-    medians = [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*rounds, strict=True)]
+    medians = [sorted(costs)[len(costs) // 2] for costs in zip(*rounds, strict=True)]
     print(f"{f'{size:,.0f} MB of text':<32}{'wall s':>8}{'CPU s':>8}{'MB/s':>8}{'to usual':>10}{'to tuned':>10}")
     for name, cost in zip(contenders, medians, strict=True):
-        ratios = "".join(f"{script.wall / cost.wall:>9.1f}x" for script in medians[:2])
-        print(f"{name:<32}{cost.wall:>8.2f}{cost.cpu:>8.2f}{size / cost.wall:>8.0f}{ratios}")
+        ratios = "".join(f"{script.seconds / cost.seconds:>9.1f}x" for script in medians[:2])
+        print(f"{name:<32}{cost.seconds:>8.2f}{cost.cpu_seconds:>8.2f}{size / cost.seconds:>8.0f}{ratios}")
 
 
 def edited(text: str, draw: random.Random) -> str:
@@ -135,14 +110,14 @@ def memory(arguments: argparse.Namespace, work: Path) -> None:
         "10 times, new text": (10, rotated),
         "10 times, copies": (10, lambda _: texts),
     }
-    print(f"{'':<20}{'documents':>10}{'datakit MB':>12}{'more bytes a document':>23}{'wall s':>8}{'CPU s':>8}")
+    print(f"{'':<20}{'documents':>10}{'datakit MB':>12}{'more bytes a document':>23}{'wall s':>8}")
     peaks = []
     for name, (times, block) in corpora.items():
         corpus = write_corpus(work / "large.parquet", map(block, range(times)))
-        peaks.append(clean(corpus, work, arguments.workers, watch_memory=True).memory)
         cost = clean(corpus, work, arguments.workers)
+        peaks.append(cost.memory / 1e6)
         growth = f"{(peaks[-1] - peaks[0]) * 1e6 / (len(texts) * (times - 1)):,.0f}" if times > 1 else ""
-        print(f"{name:<20}{len(texts) * times:>10,}{peaks[-1]:>12,.0f}{growth:>23}{cost.wall:>8.2f}{cost.cpu:>8.2f}")
+        print(f"{name:<20}{len(texts) * times:>10,}{peaks[-1]:>12,.0f}{growth:>23}{cost.seconds:>8.2f}")
 
 
 def copies(arguments: argparse.Namespace, work: Path) -> None:
@@ -155,8 +130,8 @@ def copies(arguments: argparse.Namespace, work: Path) -> None:
             blocks = ([text + f"// {i}" * (kind == "near") for i in block] for block in numbers)
             cost = clean(write_corpus(work / "copies.parquet", blocks), work, arguments.workers)
             kept = count - pq.read_metadata(work / "clean" / "dropped.parquet").num_rows
-            slope = f"{(cost.cpu - before.cpu) / (count / 2) * 1e4:.2f}" if before else ""
-            print(f"{f'{count:,} {kind}':<24}{kept:>6,}{cost.wall:>8.2f}{cost.cpu:>8.2f}{slope:>23}")
+            slope = f"{(cost.cpu_seconds - before.cpu_seconds) / (count / 2) * 1e4:.2f}" if before else ""
+            print(f"{f'{count:,} {kind}':<24}{kept:>6,}{cost.seconds:>8.2f}{cost.cpu_seconds:>8.2f}{slope:>23}")
             before = cost
 
 
@@ -165,7 +140,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, metavar="CORPUS.parquet")
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
-    parser.add_argument("--workers", type=int, default=len(psutil.Process().cpu_affinity()))
+    parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--planted", type=int, default=3000, help="near copies to plant")
     arguments = parser.parse_args()

@@ -80,8 +80,8 @@ class Bench:
             self._peer("peers.datatrove_stage", corpus, tokenizer),
             self._peer("usual_recipe", corpus, tokenizer),
         )
-        losses = f"discards {_printed(usual, 'discarded'):.0%} of the tokens, cuts {_printed(usual, 'cut'):.0%} of its infills"
-        yield "`datasets.map` recipe", f"{_shown(usual)}; {losses}"
+        losses = f"discards {_printed(usual, 'discarded'):.0%} of the tokens, cuts {_printed(usual, 'cut'):.0%}"
+        yield "`datasets.map` recipe", f"{_shown(usual)}; {losses} of its infill examples"
         yield "datatrove, tokenizing only", _shown(datatrove)
         yield "the floor", _shown(floor)
         yield (

@@ -6,12 +6,11 @@ from typing import IO
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from datakit.exporting.files import File, Plan, batches, text_file, tokenizer_files
 from datakit.ragged import from_column, to_arrow
 from datakit.shards.examples import Examples
-from datakit.shards.manifest import Output, Shard
+from datakit.shards.manifest import Output, Shard, datasets_files
 from datakit.shards.schema import IGNORED
 
 KINDS = ("examples", "packed")
@@ -22,19 +21,8 @@ _TOKENS_A_BATCH = 1 << 18
 
 def plan(output: Output) -> Plan:
     data = [File(shard["file"], functools.partial(_write, output, shard)) for shard in output.manifest["shards"]]
-    entries = []
-    for split in output.splits:
-        # `datasets` names its cached results after the fingerprint, so it must differ from that of the unpadded rows.
-        about = output.fingerprint(split), output.manifest["seq_len"], _pad_id(output)
-        state: dict[str, object] = {
-            "_data_files": [{"filename": shard["file"].rpartition("/")[2]} for shard in output.shards(split)],
-            "_fingerprint": xxhash.xxh3_64_hexdigest(repr(about).encode()),
-            "_format_kwargs": {},
-            "_output_all_columns": False,
-            **dict.fromkeys(("_format_columns", "_format_type", "_split")),
-        }
-        entries += [text_file(f"{split}/dataset_info.json", "{}"), text_file(f"{split}/state.json", json.dumps(state))]
-    entries.append(text_file("dataset_dict.json", json.dumps({"splits": output.splits})))
+    files = datasets_files(output, f"-padded-{output.manifest['seq_len']}-{_pad_id(output)}")
+    entries = [text_file(name, json.dumps(value)) for name, value in files.items()]
     return Plan([*data, *tokenizer_files(output)], entries)
 
 

@@ -77,7 +77,7 @@ def write_shard(folder: str, file: str, split: str, schema: pa.Schema, batches: 
 
 
 def read_shard(path: str, shard: Shard, check: bool = False) -> list[pa.RecordBatch]:
-    """The record batches of the shard at `path`, mapped if it is local. A remote one always has its checksum checked."""
+    """The record batches of the shard at `path`, mapped if it is local. A remote one is always checked."""
     way_out = "Copy it again, or make the output again with --overwrite."
     try:
         data = pa.py_buffer(storage.read_bytes(path)) if storage.is_url(path) else pa.memory_map(path).read_buffer()

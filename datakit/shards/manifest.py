@@ -83,22 +83,26 @@ def _why_no_manifest(folder: str) -> str:
     return f"{folder}: no {MANIFEST}, so this is not a finished datakit output. Name the folder given as --out."
 
 
-def write_manifest(folder: str, manifest: dict[str, Any]) -> Output:
-    """Write the files that `datasets.load_from_disk` needs, then the manifest, which marks the folder as finished."""
+def datasets_files(output: Output, variant: str = "") -> dict[str, Any]:
+    """The JSON files with which `datasets.load_from_disk` opens these shards, or a `variant` of them."""
+    files: dict[str, Any] = {}
+    for split in output.splits:
+        files[f"{split}/dataset_info.json"] = {}
+        files[f"{split}/state.json"] = {
+            "_data_files": [{"filename": shard["file"].rpartition("/")[2]} for shard in output.shards(split)],
+            "_fingerprint": output.fingerprint(split) + variant,  # `datasets` names its cached results after it.
+            "_format_columns": None,
+            "_format_kwargs": {},
+            "_format_type": None,
+            "_output_all_columns": False,
+            "_split": None,
+        }
+    return files | {"dataset_dict.json": {"splits": output.splits}}
+
+
+def write_manifest(folder: str, manifest: dict[str, Any]) -> None:
+    """The manifest comes last, and marks the folder as finished."""
     output = Output(folder, {"format_version": FORMAT_VERSION, **manifest})
-    if manifest["kind"] != "documents":
-        for split in output.splits:
-            state = {
-                "_data_files": [{"filename": shard["file"].rpartition("/")[2]} for shard in output.shards(split)],
-                "_fingerprint": output.fingerprint(split),
-                "_format_columns": None,
-                "_format_kwargs": {},
-                "_format_type": None,
-                "_output_all_columns": False,
-                "_split": None,
-            }
-            storage.write_json(output.path(split, "state.json"), state)
-            storage.write_json(output.path(split, "dataset_info.json"), {})
-        storage.write_json(output.path("dataset_dict.json"), {"splits": output.splits})
-    storage.write_json(output.path(MANIFEST), output.manifest)
-    return output
+    files = {} if manifest["kind"] == "documents" else datasets_files(output)
+    for name, value in (files | {MANIFEST: output.manifest}).items():
+        storage.write_json(output.path(name), value)
