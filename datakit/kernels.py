@@ -57,7 +57,7 @@ def draw(key: np.uint64, counter: Any) -> np.uint64:
 
 
 @kernel
-def uniform(key: np.uint64, counter: int) -> float:
+def uniform(key: np.uint64, counter: int | np.int64) -> float:
     """A number in [0, 1)."""
     return float(draw(key, np.uint64(counter)) >> np.uint64(11)) / 9007199254740992.0
 

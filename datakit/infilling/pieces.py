@@ -126,7 +126,7 @@ def _split(
             spans, order, mode, stop = 0, 0, 0, first
             if uniform(key, np.int64(0)) < rate:
                 spans, mode = draw_span_count(key, sentinels.shape[1] - 1), draw_mode(key, mode_shares)
-                order = np.int64(len(sentinels) > 1 and uniform(key, np.int64(2)) < spm_rate)
+                order = 1 if len(sentinels) > 1 and uniform(key, np.int64(2)) < spm_rate else 0
                 limit = first + room - sentinels[order, spans] - (0 if mode == TOKEN else SPAN_MARGIN * spans)
                 stop = last if last <= limit else find_end(data, starts, walls, first, limit, prefer_walls)
             if stop == first:

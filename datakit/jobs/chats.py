@@ -125,7 +125,7 @@ class ChatMaker:
     def _truncated(self, ids: Ragged) -> Array:
         """The lengths that fit a row, ending at a whole character."""
         lengths, spellings = np.minimum(ids.lengths, self._recipe.seq_len), self._encoder.spellings
-        for i in np.flatnonzero(lengths < ids.lengths) if spellings else ():
+        for i in np.flatnonzero(lengths < ids.lengths).tolist():
             while spellings and lengths[i] and spellings.item(ids.item(i)[lengths[i]])[0] & 0xC0 == 0x80:
                 lengths[i] -= 1
         return lengths

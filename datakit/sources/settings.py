@@ -17,7 +17,9 @@ class SourceSettings:
     split: tuple[str, ...] = option((), "Read only these splits of the sources. Default: all.")
     text_by: Literal["file", "line", "paragraph"] = option("file", "What one document of a plain text file is.")
     fallback_encoding: str | None = option(None, "The encoding of text that is not UTF-8 and declares none: cp1252.")
-    max_document_bytes: int = option(64 << 20, "Drop larger documents, without holding them in memory.", low=1)
+    max_document_bytes: int = option(
+        64 << 20, "Drop larger documents, without holding them in memory.", low=1, high=1 << 30
+    )
     subset: str | None = option(None, "The config of a hub dataset, or of a clone of one.")
     revision: str | None = option(None, "The branch, tag or commit of a hub dataset.")
     streaming: bool = option(False, "Read a hub dataset over the network, and keep no copy.", recorded=False)

@@ -25,7 +25,8 @@ def steps(component: Json | None) -> list[Json]:
     if component is None:
         return []
     if component.get("type") == "Sequence":
-        return [step for part in component.get("normalizers", component.get("pretokenizers")) for step in steps(part)]
+        parts = component.get("normalizers") or component.get("pretokenizers", [])
+        return [step for part in parts for step in steps(part)]
     return [component]
 
 

@@ -23,7 +23,9 @@ class Encoder:
         if not unknown and self.spellings is not None:
             self.walls = anatomy.find_walls(tokenizer.spec, self.spellings)
         self._widths = None if self.spellings is None else self.spellings.lengths.astype(np.int32)
-        self._may_respell = bool(unknown or (anatomy.is_byte_level(tokenizer.spec) and tokenizer.spec["normalizer"]))
+        # Only in texts with a byte from this one up can a normalizer make a change that keeps the length.
+        nfc = anatomy.is_byte_level(tokenizer.spec) and tokenizer.spec["normalizer"]
+        self._doubtful_byte = 0 if unknown else 128 if nfc else None
 
         # One engine for the start of a document and, if that adds a space, another for text that follows a cut.
         quiet = anatomy.without_leading_space(tokenizer.spec)
@@ -107,8 +109,8 @@ class Encoder:
     def _placed(self, texts: Ragged, ids: Ragged) -> Tokens:
         starts, surplus = self._place(texts, ids)
         doubtful = (surplus != 0) & ((surplus != 1) | (not self.leading_space))
-        if self._may_respell:  # A normalizer can change a text and keep its length.
-            doubtful |= _misspelled(*texts, *ids, starts, *self.spellings)
+        if self._doubtful_byte is not None and self.spellings is not None:
+            doubtful |= _misspelled(*texts, *ids, starts, *self.spellings, self._doubtful_byte)
         respelled, unreadable = {}, {}
         for i in np.flatnonzero(doubtful).tolist():
             text, spelled = texts.item(i).tobytes(), self.spell(ids.item(i))
@@ -142,6 +144,7 @@ class Encoder:
         return self._placed(tokens.texts, replace_items(tokens.ids, redone))._replace(changed=tokens.changed)
 
     def _place(self, texts: Ragged, ids: Ragged) -> tuple[Array, Array]:
+        assert self._widths is not None
         starts, surplus = np.empty(len(ids.values) + 1, np.int32), np.empty(texts.size, np.int64)
         _place_tokens(texts.offsets, ids.values, ids.offsets, self._widths, starts, surplus)
         return starts, surplus
@@ -178,12 +181,22 @@ def _place_tokens(edges: Array, ids: Array, offsets: Array, widths: Array, start
 
 @kernel
 def _misspelled(
-    data: Array, edges: Array, ids: Array, offsets: Array, starts: Array, letters: Array, letter_offsets: Array
+    data: Array,
+    edges: Array,
+    ids: Array,
+    offsets: Array,
+    starts: Array,
+    letters: Array,
+    letter_offsets: Array,
+    least: int,
 ) -> Array:
-    """Which texts have a token whose bytes are not those at its place."""
+    """Which texts have a token whose bytes are not those at its place, of those with a byte of at least `least`."""
     wrong = np.zeros(len(edges) - 1, np.bool_)
     for text in range(len(wrong)):
-        for token in range(offsets[text], offsets[text + 1]):
+        own, highest = data[edges[text] : edges[text + 1]], np.uint8(0)
+        for i in range(len(own)):
+            highest = max(highest, own[i])
+        for token in range(offsets[text], offsets[text + 1] if highest >= least else 0):
             stop = starts[token + 1] if token + 1 < offsets[text + 1] else edges[text + 1]
             last = letter_offsets[ids[token] + 1]
             if starts[token] < edges[text] or stop - starts[token] > last - letter_offsets[ids[token]]:

@@ -171,7 +171,7 @@ def _find_risky(data: Array, offsets: Array, risky: Array, walls: Array, found: 
         while unusual and at < stop:
             point, width = np.int64(data[at]), 1
             if point >= 0xF0:
-                point, width = 0x10000, 4
+                point, width = np.int64(0x10000), 4
             elif point >= 0xE0:
                 point, width = (point & 15) << 12 | np.int64(data[at + 1] & 63) << 6 | np.int64(data[at + 2] & 63), 3
             elif point >= 0xC0:

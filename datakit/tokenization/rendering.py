@@ -54,7 +54,7 @@ class Renderer:
             messages = list(map(_with_reasoning, messages))
         text = self._text(messages, tools)
         trained = self._marked_turns(text, messages, tools) or self._turns_by_prefix(text, messages, tools)
-        controls = []
+        controls: list[int] = []
         for match in self._special.finditer(text):
             token, (start, end) = self._specials[match[0]], match.span()
             if token["lstrip"]:
@@ -102,7 +102,8 @@ class Renderer:
             or (not self._has_markers and len(parts) != 2 * len(answers) + 1)
         ):
             return None
-        turns, end = [], 0
+        turns: list[int] = []
+        end = 0
         for turn, (before, inside) in enumerate(zip(parts[0::2], parts[1::2], strict=False)):
             start = end + len(before)
             end = stop = start + len(inside)
