@@ -1,7 +1,7 @@
 """Putting segments and sentinels in a format's order."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -89,7 +89,7 @@ def _assemble(
     out: Array,
 ) -> None:
     """Write the examples end to end into `out`. `ends` marks the plain pieces that get end-of-text."""
-    at = np.int64(0)
+    at: Any = np.int64(0)
     for i in range(len(pieces)):
         piece = pieces[i]
         if bos >= 0:

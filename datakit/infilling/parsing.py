@@ -21,7 +21,7 @@ _CHUNK = 1024
 _READS_PER_CHUNK = 64  # Ordinary code needs 1 to 13.
 _LOGGED_READ = 16  # What a read counts for while each of its characters is logged.
 _BYTES_PER_ROUND = 12  # Ordinary code advances by 50 or more.
-_LOG_EVERY = 64
+_LOG_EVERY, _LOG_EVERY_IF_TOLERANT = 160, 64  # The grammars that tolerate errors are slower at them.
 _ODD_GROWTH = 12  # A round is odd if it meets an error, or leaves the stack deeper by this much.
 _ODD_ROUNDS = 12  # In a row.
 _DEEP_INDENT = re.compile(rb"\n[ \t]{24,}")
@@ -56,6 +56,7 @@ def parse_within_budget(data: bytes, grammar: Language, tolerant: bool) -> Tree 
 class _Watch:
     def __init__(self, data: bytes, tolerant: bool) -> None:
         self._data, self._tolerant = data, tolerant
+        self._period = _LOG_EVERY_IF_TOLERANT if tolerant else _LOG_EVERY
         self._reads = _READS_PER_CHUNK * (len(data) // _CHUNK + 8)
         self._rounds = len(data) // _BYTES_PER_ROUND + 64
         self._end = len(data.rstrip()) - _CHUNK  # From there on it takes many rounds to balance the tree.
@@ -84,7 +85,7 @@ class _Watch:
         """Called after each round."""
         self._rounds -= 1
         self._unlogged += 1
-        if not (self.logging or recovering or self._unlogged >= _LOG_EVERY or self._rounds < 0 or self.verdict):
+        if not (self.logging or recovering or self._unlogged >= self._period or self._rounds < 0 or self.verdict):
             self._was_recovering = False
             return False
         was_logging = self.logging
@@ -92,9 +93,9 @@ class _Watch:
             self.logging = self._met_error or self._growth >= _ODD_GROWTH
             self._odd_rounds, self._unlogged, self._logged_at = (self._odd_rounds + 1) * self.logging, 0, offset
         else:
-            self.logging = self._unlogged >= _LOG_EVERY or not self._was_recovering
-        stalled = self._unlogged >= _LOG_EVERY and offset < min(
-            self._end, self._logged_at + _LOG_EVERY * _BYTES_PER_ROUND
+            self.logging = self._unlogged >= self._period or not self._was_recovering
+        stalled = self._unlogged >= self._period and offset < min(
+            self._end, self._logged_at + self._period * _BYTES_PER_ROUND
         )
         if stalled or self._rounds < 0 or self._odd_rounds >= _ODD_ROUNDS:
             self.verdict = TOO_HARD

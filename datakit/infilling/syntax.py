@@ -115,24 +115,29 @@ def _descend(above: Node, place: int, limit: int, start: int, stop: int, run: bo
 
 
 class SyntaxSpans:
-    """Chooses the spans of one batch. It parses only documents with a piece in syntax mode, and each only once."""
+    """Chooses the spans of one batch. It parses only documents with a piece in syntax mode.
+
+    Trees are many times the size of their text, so none is kept. The few pieces that are drawn again are parsed again.
+    """
 
     def __init__(self, names: Sequence[str | None], paths: Sequence[str | None]) -> None:
         self._languages, self._paths = names, paths
-        self._trees: dict[int, Tree | str] = {}
+        self._without_tree: dict[int, str] = {}
         self._without_node: set[tuple[int, int]] = set()
 
     def __call__(self, tokens: Tokens, pieces: Array, attempt: int) -> Array:
         cuts = choose_spans(tokens, pieces, attempt)  # It takes syntax for char, which is the fallback.
         own = np.flatnonzero(pieces["mode"] == SYNTAX)
+        tree: Tree | str = NO_GRAMMAR
+        parsed = -1
         columns = [pieces[name][own].tolist() for name in ("document", "number", "end", "spans")]
         for i, lowest, document, number, end, count in zip(
             own.tolist(), lowest_cuts(tokens, pieces)[own].tolist(), *columns, strict=True
         ):
-            if document not in self._trees:
-                data = tokens.texts.item(document).tobytes()
-                self._trees[document] = _parse(data, self._languages[document] or "", self._paths[document])
-            tree, opening = self._trees[document], int(tokens.texts.offsets[document])
+            if document != parsed:
+                tree, parsed = NO_GRAMMAR, document  # Frees the last tree first, for the next to reuse its memory.
+                tree = self._tree(tokens, document)
+            opening = int(tokens.texts.offsets[document])
             draws = map(functools.partial(uniform, pieces["key"][i]), itertools.count((attempt + 1) << 32))
             spans = (
                 [] if isinstance(tree, str) else _spans(tree, lowest - opening, end - opening, count, draws.__next__)
@@ -145,8 +150,16 @@ class SyntaxSpans:
                 self._without_node.add((document, number))
         return cuts
 
+    def _tree(self, tokens: Tokens, document: int) -> Tree | str:
+        tree = self._without_tree.get(document) or _parse(
+            tokens.texts.item(document).tobytes(), self._languages[document] or "", self._paths[document]
+        )
+        if isinstance(tree, str):
+            self._without_tree[document] = tree
+        return tree
+
     def counts(self) -> dict[str, int]:
-        reasons = Counter(f"documents.{tree}" for tree in self._trees.values() if isinstance(tree, str))
+        reasons = Counter(f"documents.{reason}" for reason in self._without_tree.values())
         return {**reasons, "examples.syntax_fallback": len(self._without_node)}
 
 
