@@ -178,7 +178,7 @@ def test_workers_and_neighbours_change_nothing(tmp_path):
 def test_other_modes_do_not_load_the_parser(tmp_path):
     script = (
         "import sys, datakit; datakit.infill(sys.argv[1], tokenizer=sys.argv[2], out=sys.argv[3], workers=1)\n"
-        "print([name for name in sys.modules if 'tree_sitter' in name or name.endswith(('.regrouping', '.repositories'))])"
+        "print([m for m in sys.modules if 'tree_sitter' in m or m.endswith(('.regrouping', '.repositories'))])"
     )
     words = [jsonl(tmp_path / "a.jsonl", [small.CODE]), small.folder("gpt2"), tmp_path / "out"]
     assert subprocess.run([sys.executable, "-c", script, *words], capture_output=True, check=True).stdout == b"[]\n"
