@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from datakit import memory
 from datakit.cli.options import Command
 from datakit.errors import DatakitError, UsageError, printable
 
@@ -76,6 +77,7 @@ def main() -> None:
     asked = [name for name in sys.argv[1:2] if name in COMMANDS]
     if asked != ["eval"]:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here multiplies matrices.
+        memory.keep_freed()
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines())
     logging.getLogger("datakit").addHandler(handler)

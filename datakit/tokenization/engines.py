@@ -1,13 +1,12 @@
 """The two engines behind one interface: valid UTF-8 texts in, uint32 ids out, with no BOS or end-of-text."""
 
 import itertools
-import resource
-import sys
 from typing import Any, Protocol
 
 import msgspec
 import numpy as np
 
+from datakit import memory
 from datakit.copying import concatenate, copy_ranges, take
 from datakit.errors import DatakitError
 from datakit.kernels import Array, kernel
@@ -76,8 +75,10 @@ class Gigatoken:
     def _restart(self) -> None:
         import gigatoken
 
-        self._engine: Any = None  # Frees the old cache first.
-        self._engine, self._grown = gigatoken.Tokenizer.from_json(self._config), 0
+        self._engine: Any = None
+        memory.release_freed()
+        self._engine = gigatoken.Tokenizer.from_json(self._config)
+        self._baseline, self._grown = memory.resident(), 0
 
     def encode(self, texts: Ragged) -> Ragged:
         data, offsets = texts
@@ -112,24 +113,18 @@ class Gigatoken:
         copy_ranges(data, starts, lengths, joined, places[:-1])
         for i, byte in enumerate(_SEPARATOR, -len(_SEPARATOR)):
             joined[places[1:] + i] = byte
-        string, before = joined.tobytes(), _resident_bytes()
+        string, before = joined.tobytes(), memory.resident()
         ids = self._engine.encode(string)
-        # Its cache of words has no bound (seven times the input, on base64). Only a new instance frees it.
-        self._grown += max(0, _resident_bytes() - before - ids.nbytes)
-        if self._grown > _CACHE_BYTES:
+        # Its cache of words has no bound (seven times the input, on base64), and only a new instance frees it. Buffers
+        # that come and go count as growth during calls, and the caller's data as growth overall; the cache is both.
+        after = memory.resident()
+        self._grown += after - before
+        if min(self._grown, after - self._baseline) > _CACHE_BYTES:
             self._restart()
         offsets = np.zeros(len(starts) + 1, np.int64)
         if _remove_separators(ids, self._separator, offsets) != len(starts):
             raise DatakitError("gigatoken lost the border between two texts. Run again with --engine tokenizers.")
         return Ragged(ids[: offsets[-1]], offsets)
-
-
-def _resident_bytes() -> int:
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with open("/proc/self/statm", "rb", buffering=0) as file:
-        _, resident, mapped = file.read(200).split()[:3]
-    return (int(resident) - int(mapped)) * resource.getpagesize()
 
 
 @kernel

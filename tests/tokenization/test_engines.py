@@ -76,7 +76,7 @@ def test_text_divided_at_a_wall_keeps_its_ids(name, text, start):
 @pytest.mark.parametrize("name", ["gpt2", "llama2", "prefix-space"])
 def test_long_texts_in_several_calls_and_a_restarted_cache_change_nothing(name, monkeypatch):
     monkeypatch.setattr(engines, "_CALL_BYTES", 700)
-    monkeypatch.setattr(engines, "_CACHE_BYTES", -1)
+    monkeypatch.setattr(engines, "_CACHE_BYTES", -(1 << 40))
     texts = [small.CODE, "", "日" * 3000, small.CODE[:900] + "🙂\u088f's" + small.CODE[:900]]
     assert ids(encoder(name), texts) == expected(encoder(name), texts)
 

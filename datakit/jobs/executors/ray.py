@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from datakit import memory
 from datakit.errors import DatakitError, require
 from datakit.jobs.executors import worker
 from datakit.jobs.tasks import Executor, Finished, Stopped, Task, perform
@@ -24,7 +25,7 @@ _RETRIES = 5  # For each task, when its worker or its node is lost. An error of 
 def _perform(pickled_task: bytes, home: str | None) -> bytes:
     if home:
         os.environ["HOME"] = home
-    worker.keep_freed_memory()
+    memory.keep_freed()
     return worker.reply(perform, pickled_task)
 
 

@@ -9,11 +9,10 @@ import sys
 import time
 
 import datakit
-from datakit import storage
+from datakit import memory, storage
 from datakit.errors import DatakitError, printable
 from datakit.jobs.executors import slurm
 from datakit.jobs.executors.local import Local
-from datakit.jobs.executors.worker import keep_freed_memory
 from datakit.jobs.lock import Busy
 from datakit.jobs.tasks import Stopped, Task, check_claim
 
@@ -27,7 +26,7 @@ class _Lines(logging.Formatter):
 
 def _run_share(flight: slurm.Flight, tasks: list[Task]) -> None:
     """Running again would not mend a task's own error, so that is left for the next job to report."""
-    keep_freed_memory()
+    memory.keep_freed()
     cpus = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "1")
     try:
         with contextlib.closing(Local(int(cpus))) as local:

@@ -1,6 +1,5 @@
 """A worker process's side of a task, and how its outcome reaches the driver."""
 
-import ctypes
 import logging
 import os
 import pickle
@@ -13,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from datakit import storage
+from datakit import memory, storage
 from datakit.errors import DatakitError
 from datakit.jobs.tasks import Task, claimed_folder, draft
 
@@ -76,19 +75,11 @@ def serve(connection: Connection, driver: int) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT})  # Ctrl-C is the driver's to handle.
         threading.Thread(target=follow_driver, daemon=True).start()
-        keep_freed_memory()
+        memory.keep_freed()
         while True:
             connection.send_bytes(reply(draft, connection.recv_bytes()))
     finally:
         os._exit(1)  # A forked worker must never return into the driver's code.
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Otherwise each batch's arrays are new pages, which the system must clear."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(trim_threshold, 128 << 20)
-        libc.mallopt(mmap_threshold, 32 << 20)
 
 
 if __name__ == "__main__":
