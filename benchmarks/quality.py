@@ -75,7 +75,9 @@ def train_tokenizer(arguments: argparse.Namespace, work: Path) -> None:
 def datakit_rows(arguments: argparse.Namespace, work: Path, seed: int) -> Path:
     out = work / f"rows-datakit-{seed}"
     settings = {"format": "codegen", "filters": "none", "seq_len": arguments.seq_len, "seed": seed, "workers": 1}
-    datakit.infill(work / "train.parquet", tokenizer=work / TOKENIZER, pack=True, out=out, **settings)
+    datakit.infill(
+        work / "train.parquet", tokenizer=work / TOKENIZER, spans=arguments.spans, pack=True, out=out, **settings
+    )
     return out
 
 
@@ -158,6 +160,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", metavar="CORPUS.parquet", help="with the columns path and content")
     parser.add_argument("work", metavar="WORK_DIR", type=Path)
+    parser.add_argument("--spans", default="char", help="for datakit's rows; the recipe always cuts between tokens")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--megabytes", type=float, default=12, help="of the corpus, to train on")
     parser.add_argument("--vocab-size", type=int, default=1024)
