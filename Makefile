@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
 # Pinned for development only. pip installs it, since uv would pass over a CPU build that pip is set up to find.
 TORCH := torch==2.13.0
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile -rfEs --durations 15
 DEMO := datakit-out/demo
 # The modules and packages of the standard library, without what is installed beside them.
 STDLIB := import pathlib, shlex, sysconfig; top = pathlib.Path(sysconfig.get_path("stdlib")); \

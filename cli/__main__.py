@@ -1,5 +1,5 @@
 """`python -m datakit.cli`, for where the `datakit` script is not on the path."""
 
-from datakit.cli.main import main
+from datakit.cli.main import run_and_exit
 
-main()
+run_and_exit()

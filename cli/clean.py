@@ -14,10 +14,4 @@ from datakit.jobs.clean_settings import CLEAN, CLEAN_OUT
 def clean(sources: Sources = None, **flags: Any) -> None:
     """Filter, deduplicate, decontaminate and redact documents, and write those that are kept as Parquet."""
     manifest = datakit.clean(sources or [], **given(flags))
-    text = summary(settings.resolve(CLEAN, given(flags)).get("out") or CLEAN_OUT, manifest)
-    print(text)
-    if redacted := manifest["counts"].get("redacted"):
-        found = ", ".join(f"{count:,} {kind}" for kind, count in redacted.items())
-        width = len(text) - len(text.removeprefix("output").lstrip(" "))
-        changed = manifest["counts"]["documents"]["redacted"]
-        print(f"{'redacted':<{width}}{found} in {changed:,} document{'s' * (changed != 1)}")
+    print(summary(settings.resolve(CLEAN, given(flags)).get("out") or CLEAN_OUT, manifest))

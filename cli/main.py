@@ -1,5 +1,7 @@
 """The `datakit` command."""
 
+import atexit
+import contextlib
 import functools
 import gc
 import logging
@@ -77,6 +79,7 @@ def main() -> None:
     asked = [name for name in sys.argv[1:2] if name in COMMANDS]
     if asked != ["eval"]:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here multiplies matrices.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # One allocator reuses more than two.
         memory.keep_freed()
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines())
@@ -85,3 +88,16 @@ def main() -> None:
     logging.getLogger("datakit").propagate = False
     gc.set_threshold(500_000)  # Imports and vocabularies make many objects and no garbage.
     build_app(asked or list(COMMANDS))(prog_name="datakit")
+
+
+def run_and_exit() -> None:
+    """The program. Freeing every module and vocabulary would add a third to a small run, so it ends without that."""
+    try:
+        main()
+    except SystemExit as ending:
+        if not isinstance(ending.code, int):
+            raise
+        atexit._run_exitfuncs()
+        with contextlib.suppress(BrokenPipeError):
+            sys.stdout.flush()
+        os._exit(ending.code)

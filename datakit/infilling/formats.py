@@ -103,8 +103,10 @@ def all_sentinels() -> set[str]:
     return {sentinel for format in formats for sentinel in format.sentinels}
 
 
-def default_format(vocab: Container[str], repo_level: bool = False) -> Format:
-    formats = [FORMATS[name] for name in (REPOSITORY_LAYOUTS if repo_level else FORMATS)]
+def default_format(vocab: Container[str], config: Mapping[str, Any], repo_level: bool = False) -> Format:
+    """The one that the tokenizer's config names, as those saved by datakit do; else the first that its tokens fit."""
+    names = sorted(REPOSITORY_LAYOUTS if repo_level else FORMATS, key=lambda name: name != config.get("infill_format"))
+    formats = [FORMATS[name] for name in names]
     chosen = next((each for each in formats if all(sentinel in vocab for sentinel in each.sentinels)), formats[0])
     return at_repo_level(chosen) if repo_level else chosen
 

@@ -21,8 +21,6 @@ class View:
         self._output = output = open_output(folder, ("examples", "packed", "documents"))
         try:
             self._summary = [("output", output.folder), *summary_lines(output.manifest)]
-            if secrets := output.manifest["counts"].get("redacted"):
-                self._summary.append(("redacted", ", ".join(f"{n:,} {kind}" for kind, n in secrets.items())))
             self._split = split or output.splits[0]
             self._rows = Rows(output, self._split)
             self._windows = self._rows.windows()

@@ -33,6 +33,9 @@ def summary_lines(manifest: dict[str, Any]) -> list[tuple[str, str]]:
         lines.append(("dropped", f"{reasons} (listed in {DROPPED})"))
     if manifest["kind"] != "documents":
         lines += _token_lines(manifest)
+    if secrets := counts.get("redacted"):
+        found, changed = ", ".join(f"{count:,} {kind}" for kind, count in secrets.items()), documents["redacted"]
+        lines.append(("redacted", f"{found} in {changed:,} document{'s' * (changed != 1)}"))
     for name, text in _NOTES.items():
         group, _, key = name.partition(".")
         if count := counts.get(group, {}).get(key):

@@ -87,7 +87,8 @@ def _prepare(
 
     spec, config = fetch(choice.tokenizer)
     if infilling:
-        format = format or formats.default_format(tokenizing.vocabulary(spec), infilling.repo_level)
+        format = format or formats.default_format(tokenizing.vocabulary(spec), config, infilling.repo_level)
+        config["infill_format"] = format.name
         language = source.lang[0] if len(source.lang) == 1 else None
         recipe = dataclasses.replace(recipe, format=format, language=language)
         infilling = dataclasses.replace(infilling, format=infilling.format or format.name)

@@ -75,7 +75,7 @@ class Prompter:
             chosen = _trained_format(tokenizer, trained, chosen)
         else:
             spec, config = fetch(tokenizer)
-        self.format = chosen or formats.default_format(vocabulary(spec), repo_level)
+        self.format = chosen or formats.default_format(vocabulary(spec), config, repo_level)
         if repo_level:
             self.format = formats.at_repo_level(self.format)
         self.tokenizer, described = prepare(tokenizer, spec, config, self.format.sentinels, formats.all_sentinels())

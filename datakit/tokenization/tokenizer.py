@@ -142,7 +142,7 @@ def _with_sentinels(spec: Json, config: Json, sentinels: list[str], controls: se
 
     # The generic class makes AutoTokenizer take tokenizer.json as it is; a model's own class would rebuild it.
     saved = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, **named}
-    saved |= {key: config[key] for key in ("model_max_length", "chat_template") if key in config}
+    saved |= {key: config[key] for key in ("model_max_length", "chat_template", "infill_format") if key in config}
     tokenizer = Tokenizer(spec, saved)
     if config.get("add_bos_token") and "bos_token" in named and tokenizer.bos_id is None:
         bos = named["bos_token"]

@@ -53,6 +53,11 @@ def test_both_engines_give_the_same_shards(name, tmp_path):
     assert datakit.verify(tmp_path / "auto", source=True)["documents"] == 2
 
 
+def test_a_saved_tokenizer_remembers_its_format(data, tmp_path):
+    datakit.infill(data, out=tmp_path / "out", format="starcoder")
+    assert datakit.infill_prompt("", "", tokenizer=tmp_path / "out/tokenizer") == [50295, 50297, 50296]
+
+
 def test_text_that_the_tokenizer_changes_is_counted(tmp_path):
     data = jsonl(tmp_path / "data.jsonl", ["café", "cafe\u0301", "a\u0301\u0323b x\u0301\u0323"])
     counts = datakit.tokenize(data, out=tmp_path / "out", tokenizer=small.folder("qwen2"))["counts"]
