@@ -24,10 +24,10 @@ class Data:
         )
         self.train = loader(mix, settings.split, settings.global_batch_size, seed=settings.seed)
         outputs = [open_output(folder) for folder in mix]
-        self.output = outputs[0]
+        self.output = check_alike(outputs)
         if settings.eval_data:
             outputs = [open_output(settings.eval_data)]
-            check_alike([self.output, *outputs])
+            self.output = check_alike([self.output, *outputs])
         self.validation_splits = _validation_splits(settings, outputs)
         rows = (settings.eval_batch_size or settings.micro_batch_size) * size
         self._validation = [loader(folder, split, rows) for folder, split in self.validation_splits.items()]

@@ -21,7 +21,7 @@ from datakit.packing.settings import PackSettings
 from datakit.ragged import from_column, to_strings
 from datakit.settings import build, recorded, resolve
 from datakit.shards.files import read_shard
-from datakit.shards.manifest import DROPPED, TOKENIZER, Output, open_output
+from datakit.shards.manifest import DROPPED, TOKENIZER, Output, open_output, widest_tokenizer
 from datakit.shards.schema import id_dtype
 from datakit.tokenization.settings import SAVED_FILES
 
@@ -35,7 +35,7 @@ def pack(*folders: Paths, **settings: Any) -> Manifest:
     for folder, count in Counter([_absolute(out), *(each.folder for each in inputs)]).items():
         if count > 1:
             raise UsageError(f"{folder}: named twice among the inputs and --out. Name each folder once.")
-    widest = _shared_tokenizer(inputs)
+    widest = widest_tokenizer(inputs)
     packing = build(PackSettings, {"seq_len": max(each.manifest["seq_len"] for each in inputs), **values})
     seq_len = int(packing.seq_len or 0)
     if packing.strategy == "best-fit":
@@ -93,22 +93,6 @@ def pack(*folders: Paths, **settings: Any) -> Manifest:
 def _absolute(folder: str) -> str:
     folder = storage.normalize(folder)
     return folder if storage.is_url(folder) else os.path.realpath(folder)
-
-
-def _shared_tokenizer(inputs: list[Output]) -> Output:
-    """The input whose tokenizer serves for all. Others may lack the last of its added sentinels."""
-    widest = max(inputs, key=lambda each: each.manifest["tokenizer"]["vocab_size"])
-    ours = widest.manifest["tokenizer"]
-    for each in inputs:
-        theirs = each.manifest["tokenizer"]
-        if any(theirs[key] != ours[key] for key in ("fingerprint", "eos_id", "bos_id")):
-            problem = f"another tokenizer ({theirs['name']}) than {widest.folder} ({ours['name']})"
-        elif theirs["added"] != ours["added"][: len(theirs["added"])]:
-            problem = f"other sentinels added to its tokenizer than {widest.folder}"
-        else:
-            continue
-        raise DatakitError(f"{each.folder}: has {problem}. Make it again with --tokenizer {widest.path(TOKENIZER)}")
-    return widest
 
 
 def _check_fits(output: Output, seq_len: int) -> None:

@@ -23,9 +23,8 @@ from datakit.shards.manifest import Shard, open_output
 
 Path = str | os.PathLike[str]
 
-_TOKENS_A_READ = (
-    1 << 18
-)  # Smaller batches are read several at once: handing one to a thread costs more than reading it.
+# Smaller batches are read several at once: handing one to a thread costs more than reading it.
+_TOKENS_A_READ = 1 << 18
 
 
 class Loader:

@@ -13,7 +13,7 @@ from datakit.kernels import Array
 from datakit.loading.cache import ShardCache
 from datakit.loading.rows import WAY_OUT, MappedShard, copy_rows, new_batch
 from datakit.ragged import offsets_of
-from datakit.shards.manifest import Output
+from datakit.shards.manifest import Output, widest_tokenizer
 
 MAPPED_SHARDS = 8192  # Linux allows a process 65,530 maps by default.
 PADDING = -1  # In place of a row's number.
@@ -93,18 +93,13 @@ class Sources:
         return self.outputs[source].path(shard["file"])
 
 
-def check_alike(outputs: list[Output]) -> None:
-    """Refuse outputs whose rows cannot stand in one batch."""
-    first = outputs[0]
-    for other in outputs[1:]:
-        both = f"{first.folder} and {other.folder}"
-        ours, theirs = first.manifest, other.manifest
-        if ours["tokenizer"]["fingerprint"] != theirs["tokenizer"]["fingerprint"]:
+def check_alike(outputs: list[Output]) -> Output:
+    """Refuse outputs whose rows cannot stand in one batch. Returns the one whose tokenizer serves for all."""
+    widest = widest_tokenizer(outputs)
+    for other in outputs:
+        if (theirs := other.manifest["seq_len"]) != (ours := widest.manifest["seq_len"]):
             raise DatakitError(
-                f"{both} have different tokenizers or sentinels, so their ids mean different things. "
-                f"Make the second again with --tokenizer {first.path('tokenizer')}."
+                f"{widest.folder} and {other.folder} have rows of {ours} and {theirs} tokens. "
+                "Pack them with one --seq-len."
             )
-        if ours["seq_len"] != theirs["seq_len"]:
-            raise DatakitError(
-                f"{both} have rows of {ours['seq_len']} and {theirs['seq_len']} tokens. Pack them with one --seq-len."
-            )
+    return widest

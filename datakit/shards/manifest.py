@@ -83,6 +83,22 @@ def _why_no_manifest(folder: str) -> str:
     return f"{folder}: no {MANIFEST}, so this is not a finished datakit output. Name the folder given as --out."
 
 
+def widest_tokenizer(outputs: list[Output]) -> Output:
+    """The output whose tokenizer serves for all. Others may lack the last of its added sentinels."""
+    widest = max(outputs, key=lambda each: each.manifest["tokenizer"]["vocab_size"])
+    ours = widest.manifest["tokenizer"]
+    for each in outputs:
+        theirs = each.manifest["tokenizer"]
+        if any(theirs[key] != ours[key] for key in ("fingerprint", "eos_id", "bos_id")):
+            problem = f"another tokenizer ({theirs['name']}) than {widest.folder} ({ours['name']})"
+        elif theirs["added"] != ours["added"][: len(theirs["added"])]:
+            problem = f"other sentinels added to its tokenizer than {widest.folder}"
+        else:
+            continue
+        raise DatakitError(f"{each.folder}: has {problem}. Make it again with --tokenizer {widest.path(TOKENIZER)}")
+    return widest
+
+
 def datasets_files(output: Output, variant: str = "") -> dict[str, Any]:
     """The JSON files with which `datasets.load_from_disk` opens these shards, or a `variant` of them."""
     files: dict[str, Any] = {}

@@ -104,9 +104,9 @@ def test_the_round_trip_is_lossless_in_every_span_mode(tmp_path_factory, format,
 
 
 def test_the_default_is_the_format_whose_sentinels_the_tokenizer_has():
-    assert default_format({"<fim_prefix>", "<fim_suffix>", "<fim_middle>"}).name == "starcoder"
-    assert default_format({"[SUFFIX]", "[PREFIX]"}).name == "codestral"
-    assert default_format({"<fim_prefix>"}).name == "codegen"
+    assert default_format({"<fim_prefix>", "<fim_suffix>", "<fim_middle>"}, {}).name == "starcoder"
+    assert default_format({"[SUFFIX]", "[PREFIX]"}, {}).name == "codestral"
+    assert default_format({"<fim_prefix>"}, {}).name == "codegen"
 
 
 def test_a_format_from_toml(tmp_path):

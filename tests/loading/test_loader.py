@@ -95,7 +95,9 @@ def test_a_mix_holds_its_proportions_in_every_batch(data, tmp_path):
         assert table["input_ids"][row][0].as_py() == number
 
 
-@pytest.mark.parametrize(("change", "message"), [({"fingerprint": "x"}, "tokenizers"), ({"seq_len": 8}, "--seq-len")])
+@pytest.mark.parametrize(
+    ("change", "message"), [({"fingerprint": "x"}, "another tokenizer"), ({"seq_len": 8}, "--seq-len")]
+)
 def test_unlike_outputs_do_not_mix(data, tmp_path, change, message):
     with pytest.raises(DatakitError, match=message):
         Loader({data: 1, numbered(tmp_path, 3, **change): 1})

@@ -90,6 +90,8 @@ def test_inputs_with_different_ids_are_refused(other, message, tmp_path, options
     datakit.infill(data, out=tmp_path / "b", **other | {"tokenizer": small.folder(other["tokenizer"])})
     with pytest.raises(datakit.DatakitError, match=message):
         datakit.pack(tmp_path / "a", tmp_path / "b", out=tmp_path / "packed")
+    with pytest.raises(datakit.DatakitError, match=message):
+        datakit.Loader({tmp_path / "a": 1, tmp_path / "b": 1})
 
 
 def test_packing_into_the_input_or_from_packed_rows_is_refused(tmp_path, options):
