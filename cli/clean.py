@@ -13,5 +13,5 @@ from datakit.jobs.clean_settings import CLEAN, CLEAN_OUT
 @with_settings(CLEAN, without=["chat"])
 def clean(sources: Sources = None, **flags: Any) -> None:
     """Filter, deduplicate, decontaminate and redact documents, and write those that are kept as Parquet."""
-    manifest = datakit.clean(sources or [], **given(flags))
+    manifest = datakit.clean(*sources or (), **given(flags))
     print(summary(settings.resolve(CLEAN, given(flags)).get("out") or CLEAN_OUT, manifest))

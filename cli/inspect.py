@@ -17,7 +17,7 @@ def inspect(
     folders: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[DIR]",
+            metavar="DIR",
             help=f"An output. With --step, also a mix: DIR=WEIGHT... Default: {PACKED_OUT}, else {EXAMPLES_OUT}.",
         ),
     ] = None,

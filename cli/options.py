@@ -49,7 +49,7 @@ def _parameter(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
         kind, text = str, f"{' | '.join(get_args(kind))}. {text}"
     elif get_origin(kind) is tuple:
         kind = list[str]
-    if field.default is True:
+    if kind is bool:
         name += f"/--no-{name[2:]}"
     if field.default not in (None, "", ()) and kind is not bool:
         text += f" Default: {field.default}."

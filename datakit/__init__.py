@@ -1,5 +1,6 @@
 """Turn source code, text and chats into packed, tokenized Arrow shards."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
     from datakit.loading.loader import Loader
 
 __all__ = ["DatakitError", "Loader", "clean", "export", "infill", "infill_prompt", "pack", "tokenize", "verify"]
+
+# Run from a clone's root, Python finds this folder before the installed package. `cli` and `trainers` lie beside it.
+if os.path.isfile(os.path.join(__path__[0], os.pardir, "trainers", "loop.py")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 # Imported on first use, so that `datakit --help` and `import datakit` wait for neither numba nor Arrow.
 _HOMES = {

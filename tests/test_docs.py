@@ -81,7 +81,7 @@ def test_every_flag_shown_exists_and_every_flag_is_in_the_manual():
             if "datakit" in words[:2] and (name := words[words.index("datakit") + 1]) in COMMANDS:
                 assert {word for word in words if re.fullmatch("--[a-z-]+", word)} <= flags[name], page
     manual = set(re.findall(r"--[a-z][a-z-]+", "".join(page.read_text() for page in PAGES)))
-    assert set().union(*flags.values()) - manual == set()
+    assert {flag.replace("--no-", "--") for own in flags.values() for flag in own} - manual == set()
 
 
 def test_every_link_leads_somewhere():

@@ -61,6 +61,7 @@ def test_the_two_bare_commands_work_in_a_java_repository(way, clone, wheel, envi
     package = wheel if way == "wheel" else f"git+{clone.as_uri()}"
     run(UV, "pip", "install", "--python", environment / "bin/python", "--reinstall-package", "llm-datakit", package)
     assert not list(environment.glob("lib/*/site-packages/torch"))
+    assert "--data" in run(environment / "bin/python", "-m", "datakit.trainers.ddp", "--help", cwd=clone)
     (tmp_path / "src").mkdir()
     (tmp_path / "src/Main.java").write_text("class Main {\n" + "    int x = 1;\n" * 900 + "}\n")
     (tmp_path / "pom.xml").write_text("<project/>")

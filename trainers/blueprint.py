@@ -46,7 +46,10 @@ def plan_model(settings: TrainSettings, data: Output) -> Blueprint:
         spare_ids = tuple(number for number in _new_ids(name, text.vocab_size, data) if number < text.vocab_size)
 
     positions = getattr(text, "max_position_embeddings", None)
-    if positions and 0 < positions < seq_len:
+    if positions and 0 < positions < seq_len and settings.from_scratch:
+        log.info(f"The model gets {seq_len} positions, the length of a row, in place of {positions}.")
+        text.max_position_embeddings = seq_len
+    elif positions and 0 < positions < seq_len:
         problem = f"{settings.model} has {positions} positions, and {data.folder} has rows of {seq_len} tokens."
         if not getattr(text, "rope_parameters", None):
             raise DatakitError(f"{problem} Make the data with --seq-len {positions}.")

@@ -21,9 +21,7 @@ from datakit.jobs.folder import clear_work, removing_if_empty
 from datakit.jobs.lock import is_lock_file, locked
 from datakit.jobs.reading import path_list
 from datakit.settings import build, resolve
-from datakit.shards.manifest import WORK, Output, open_output
-
-RECORD = ".datakit-export"
+from datakit.shards.manifest import EXPORT_RECORD, WORK, Output, open_output
 
 
 class _Record(msgspec.Struct):
@@ -71,7 +69,7 @@ def export(folder: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:
 
 def _earlier(out: str) -> _Record | None:
     try:
-        record = msgspec.json.decode(storage.read_bytes(storage.join(out, RECORD)), type=_Record)
+        record = msgspec.json.decode(storage.read_bytes(storage.join(out, EXPORT_RECORD)), type=_Record)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
     return None if any({"", ".", ".."} & set(name.split("/")) for name in record.files) else record
@@ -103,7 +101,7 @@ def _is_needed(out: str, record: _Record, overwrite: bool) -> bool:
 
 def _is_leftover(name: str) -> bool:
     """A record that a killed export was writing."""
-    return name.startswith(RECORD) and name.endswith(storage.TEMPORARY)
+    return name.startswith(EXPORT_RECORD) and name.endswith(storage.TEMPORARY)
 
 
 def _size(out: str, name: str) -> int | None:
@@ -147,7 +145,7 @@ def _write(out: str, plan: Plan, record: _Record) -> None:
             clear_work(out)
             if taken_over:
                 _remove(out, _earlier(out))
-                storage.remove(storage.join(out, RECORD))
+                storage.remove(storage.join(out, EXPORT_RECORD))
         raise
 
 
@@ -159,7 +157,7 @@ def _take_over(out: str, earlier: _Record | None, record: _Record) -> None:
 
 
 def _save(out: str, record: _Record) -> None:
-    storage.write_bytes(storage.join(out, RECORD), msgspec.json.encode(record))
+    storage.write_bytes(storage.join(out, EXPORT_RECORD), msgspec.json.encode(record))
 
 
 def _remove(out: str, record: _Record | None) -> None:

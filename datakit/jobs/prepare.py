@@ -89,6 +89,8 @@ def _prepare(
     if infilling:
         format = format or formats.default_format(tokenizing.vocabulary(spec), config, infilling.repo_level)
         config["infill_format"] = format.name
+        if values.get("spm_rate") and not format.spm:
+            log.warning("--spm-rate has no effect: the format %s has only one order.", format.name)
         language = source.lang[0] if len(source.lang) == 1 else None
         recipe = dataclasses.replace(recipe, format=format, language=language)
         infilling = dataclasses.replace(infilling, format=infilling.format or format.name)

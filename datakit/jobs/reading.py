@@ -29,6 +29,8 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 def path_list(arguments: Sequence[Paths]) -> list[str]:
     """The positional arguments of a function, each of which is a path or a list of paths."""
     listed: list[Any] = [p for given in arguments for p in (given if isinstance(given, list | tuple) else [given])]
+    if arguments and not listed:  # Perhaps a glob that matched nothing. The default input is not what was meant.
+        raise UsageError("The list of inputs is empty. Give at least one path.")
     for path in listed:
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"A {type(path).__name__} cannot be an input. Save it, and give its path.")

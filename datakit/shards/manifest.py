@@ -13,6 +13,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 WORK = ".datakit"  # Holds an unfinished run's plan, receipts and scratch files.
 DROPPED = "dropped.parquet"  # Columns: source, reason, detail.
+EXPORT_RECORD = ".datakit-export"  # Marks an export's folder, and lists its files.
 TOKENIZER = "tokenizer"
 
 

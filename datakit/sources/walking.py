@@ -8,7 +8,7 @@ from typing import Any
 
 from datakit import storage
 from datakit.errors import DatakitError
-from datakit.shards.manifest import MANIFEST, WORK
+from datakit.shards.manifest import EXPORT_RECORD, MANIFEST, WORK
 from datakit.sources import ignoring
 from datakit.sources.ignoring import Rule
 
@@ -111,6 +111,19 @@ def manifest_kind(folder: str) -> str | None:
     return None
 
 
+def _is_datakits(folder: str, files: list[str], folders: list[str]) -> bool:
+    """An output of shards, finished or not, an export, or a training run."""
+    if WORK in folders or EXPORT_RECORD in files or (MANIFEST in files and manifest_kind(folder)):
+        return True
+    with contextlib.suppress(OSError):
+        return (
+            "run.json" in files
+            and "checkpoints" in folders
+            and b'"datakit_run"' in storage.read_bytes(folder + "run.json")
+        )
+    return False
+
+
 def walk(
     tree: Tree, out: str, *, gitignore: bool = True, enters: Callable[[str], bool] = bool
 ) -> tuple[list[str], set[str]]:
@@ -130,7 +143,7 @@ def walk(
                 raise DatakitError(f"{message}. Name a folder that can be read.") from None
             log.warning("%s. Its files are left out.", message)
             continue
-        if folder and (WORK in folders or (MANIFEST in files and manifest_kind(tree.root + folder))):
+        if folder and _is_datakits(tree.root + folder, files, folders):
             continue
         if folder and (".git" in folders or ".git" in files):
             repositories.add(folder)

@@ -3,6 +3,8 @@
 import json
 import math
 import re
+import shutil
+from pathlib import Path
 
 import datasets
 import polars as pl
@@ -118,6 +120,19 @@ def test_flags_win_over_the_config_file(tmp_path):
 def test_wrong_keywords_are_refused(keywords, message):
     with pytest.raises(datakit.DatakitError, match=message):
         datakit.infill(**keywords)
+
+
+def test_an_empty_list_is_not_the_current_folder():
+    with pytest.raises(datakit.DatakitError, match="empty"):
+        datakit.infill([])
+
+
+def test_training_runs_and_exports_are_not_source_code(project, tmp_path):
+    datakit.export(project[0] / "datakit-out/packed", to="megatron", out=tmp_path / "repo/exported")
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/v1/run", tmp_path / "repo/run")
+    (tmp_path / "repo/a.py").write_text("pass")
+    manifest = datakit.tokenize(tmp_path / "repo", out=tmp_path / "out", tokenizer=small.folder("gpt2"))
+    assert manifest["counts"]["documents"]["read"] == 1
 
 
 def test_a_malformed_record_stops_the_run_or_is_skipped_on_request(tmp_path):

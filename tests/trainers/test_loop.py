@@ -100,6 +100,12 @@ def test_half_precision_follows_fp32(tiny, expected, tmp_path, precision, dtype)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "final").dtype == dtype
 
 
+def test_a_new_model_gets_as_many_positions_as_a_row_has(tiny, tmp_path):
+    model = make_model(tmp_path / "short", "gpt2", n_positions=16)
+    train_here(**tiny | {"model": model}, from_scratch=True, steps=1, out=tmp_path / "run")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/final").config.n_positions == 32
+
+
 def test_an_fp16_overflow_skips_the_update_and_goes_on(tiny, tmp_path):
     class Overflowing(DdpBackend):
         def build(self, blueprint):
