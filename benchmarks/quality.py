@@ -4,8 +4,8 @@ For each seed, one tiny Llama is trained on the usual recipe's rows and one on d
 tokenizer, the first weights, the trainer and its settings. `datakit eval` then gives all of them the same masks in
 modules that none has seen. What is finished in WORK_DIR is kept, so the same command resumes.
 
-The recipe keeps one row's worth of each document. With short rows that would be little more than the imports, and
-datakit would win for a reason that real runs do not have. So the recipe gets each file in parts that are as much
+The recipe keeps one row's worth of an infilled document. With short rows that would be little more than the imports,
+and datakit would win for a reason that real runs do not have. So the recipe gets each file in parts that are as much
 shorter as the rows are: eight parts for rows of 256 tokens, and the whole file for rows of 2,048.
 """
 

@@ -1,5 +1,6 @@
-"""The usual `datasets.map` recipe: tokenize with truncation, infill, then concatenate and cut into rows.
+"""The usual `datasets.map` recipe: tokenize, infill, then concatenate and cut into rows.
 
+As in AWS's CodeGen2.5 example, a document that is infilled is first truncated to one row, and the others stay whole.
 It prints how many tokens it discards, and how many of its infill examples end up cut across rows.
 """
 
@@ -15,12 +16,13 @@ from transformers import AutoTokenizer
 Batch = dict[str, list[Any]]
 
 
-def infill(ids: list[int], vocab: dict[str, int], rng: np.random.Generator) -> list[int]:
+def infill(ids: list[int], seq_len: int, vocab: dict[str, int], rng: np.random.Generator) -> list[int]:
     """CodeGen2's format on half of the documents, with spans between tokens."""
     end = vocab["<|endoftext|>"]
     if rng.random() >= 0.5 or len(ids) < 2:
         return [*ids, end]
     spans = min(rng.poisson(1) + 1, 16, len(ids) // 2)
+    ids = ids[: seq_len - 3 * spans - 3]
     cuts = [0, *sorted(rng.choice(len(ids) + 1, 2 * spans, replace=False).tolist()), len(ids)]
     parts = [ids[start:stop] for start, stop in itertools.pairwise(cuts)]
     context, answers = [], []
@@ -43,11 +45,11 @@ def main() -> None:
 
     def tokenize(batch: Batch) -> Batch:
         whole = tokenizer(batch["content"], return_attention_mask=False)["input_ids"]
-        return {"input_ids": [ids[: args.seq_len] for ids in whole], "tokens": list(map(len, whole))}
+        return {"input_ids": whole, "tokens": list(map(len, whole))}
 
     def add_infill(batch: Batch, indices: list[int]) -> Batch:
         rng = np.random.default_rng([args.seed, indices[0]])
-        examples = [infill(ids, vocab, rng) for ids in batch["input_ids"]]
+        examples = [infill(ids, args.seq_len, vocab, rng) for ids in batch["input_ids"]]
         ends = np.cumsum(list(map(len, examples)))
         is_cut = (ends - 1) // args.seq_len != np.append(0, ends[:-1]) // args.seq_len
         return {"input_ids": examples, "infilled": [vocab["<sep>"] in ids for ids in examples], "cut": is_cut.tolist()}

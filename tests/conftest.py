@@ -1,4 +1,5 @@
 import os
+import signal
 
 from hypothesis import HealthCheck, settings
 
@@ -15,6 +16,10 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     MASTER_ADDR="127.0.0.1",
 )
+os.environ["OMP_NUM_THREADS"] = "1"  # Test processes share the cores, and torch's threads spin while they wait.
+
+# A shell starts a background job with Ctrl-C ignored, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

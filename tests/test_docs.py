@@ -1,6 +1,8 @@
 """The manual's commands are run as they stand, in a small Java repository."""
 
 import contextlib
+import gzip
+import json
 import re
 import shlex
 import subprocess
@@ -47,7 +49,11 @@ def repository(tmp_path_factory):
             (root / folder / f"C{n}.java").write_text(f"class C{n} {{\n{methods}}}\n")
     jsonl(root / "articles.jsonl", ["A long enough article.", "Too short."], "text")
     jsonl(root / "chats.jsonl", [{"prompt": "Hi", "completion": "Hello."}])
-    jsonl(root / "HumanEval.jsonl.gz", [{"prompt": "def add(a, b):\n", "canonical_solution": "    return a + b\n"}])
+    task = {
+        "prompt": "def add(a, b):\n",
+        "canonical_solution": "    return sum(number for number in (a, b) if number)\n",
+    }
+    (root / "HumanEval.jsonl.gz").write_bytes(gzip.compress(json.dumps(task).encode()))
     with contextlib.chdir(root):
         invoke(["infill", "--lang", "java"])
         invoke(["pack"])

@@ -17,6 +17,7 @@ def main(corpus: str, tokenizer: str, out: str) -> None:
             tokenizer_name_or_path=f"{tokenizer}/tokenizer.json",
             eos_token="<|endoftext|>",
             shuffle_documents=False,
+            batch_size=1000,  # Its default of 10,000 takes 10 GB on this corpus.
         ),
     ]
     LocalPipelineExecutor(pipeline, logging_dir=f"{out}/logs").run()

@@ -16,7 +16,7 @@ from datakit.tokenization.tokenizer import Tokenizer
 
 _SEPARATOR = guard.SEPARATOR.encode()
 _CALL_BYTES = 6 << 20
-_CACHE_BYTES = 128 << 20
+_CACHE_BYTES = 96 << 20
 
 
 class Engine(Protocol):

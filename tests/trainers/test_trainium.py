@@ -150,7 +150,7 @@ def test_an_fp16_overflow_skips_the_step_on_every_rank(tiny, tmp_path):
     lines = train("trainium", 2, launcher=forked(2), **settings, out=tmp_path / "run")
     assert all(math.isfinite(line["loss"]) and not math.isfinite(line["grad_norm"] or math.nan) for line in lines)
     before, after = (load_file(Path(folder, "model.safetensors")) for folder in (model, tmp_path / "run" / "final"))
-    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    torch.testing.assert_close(after, {name: weight.half() for name, weight in before.items()}, rtol=0, atol=0)
 
 
 def test_a_damaged_checkpoint_is_refused(tiny, tmp_path):

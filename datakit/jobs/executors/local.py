@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe, wait
 
+from datakit import memory
 from datakit.jobs.executors import worker
 from datakit.jobs.tasks import Draft, Executor, Finished, Stopped, Task, commit, draft
 
@@ -67,6 +68,7 @@ class Local(Executor):
         if count == 1 or tasks[0].receipt.startswith("memory://"):
             yield from enumerate(map(draft, tasks))
             return
+        memory.release_freed()  # Or each forked worker would start with a copy.
         self._start(count)
         waiting = deque(range(len(tasks)))
         busy: dict[Connection, int] = {}
