@@ -115,7 +115,7 @@ def _rows(input: Input, values: Iterable[Value], chosen: Columns, settings: Sour
             if parse and len(data) <= limit:
                 try:
                     record = parse(data)
-                except (ValueError, RecursionError):
+                except (ValueError, msgspec.DecodeError, RecursionError):
                     pass
                 else:
                     path, repository, language = label(record.path), label(record.repository), label(record.language)
