@@ -3,6 +3,7 @@
 import signal
 import sys
 
+import psutil
 import pytest
 
 from tests.trainers.support import (
@@ -35,6 +36,8 @@ def test_a_run_survives_a_kill_a_signal_and_another_number_of_ranks(tiny, tmp_pa
     settings = tiny | ENDLESS | {"out": tmp_path}
     with Launch("ddp", 2, launcher=torchrun(2), **settings) as launch:
         launch.wait_for_step(6)
+        sockets = psutil.Process(launch.processes[0].pid).net_connections()
+        assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}
         launch.kill()
         assert "world size 2," in launch.output
     before, saved = metrics(tmp_path), saved_steps(tmp_path)[-1]
