@@ -6,8 +6,8 @@ import typer
 
 import datakit
 from datakit.cli.options import given, with_settings
-from datakit.errors import printable
 from datakit.exporting.settings import ExportSettings
+from datakit.inspecting.summary import aligned
 
 
 @with_settings([ExportSettings])
@@ -20,5 +20,4 @@ def export(
     lines = [("output", done["out"]), ("format", done["to"])]
     for split, counts in done["splits"].items():
         lines.append((split, ", ".join(f"{count:,} {unit}" for unit, count in counts.items())))
-    width = max(len(label) for label, _ in lines)
-    print(printable("\n".join(f"{label:<{width}}  {text}" for label, text in lines)))
+    print(aligned(lines))

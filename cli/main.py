@@ -14,7 +14,7 @@ import typer
 
 from datakit import memory
 from datakit.cli.options import Command
-from datakit.errors import DatakitError, UsageError, printable
+from datakit.errors import DatakitError, UsageError, log_to_stderr, printable
 
 # Each command, and its module in this package. Those modules import the heavy libraries only when a command runs.
 COMMANDS = {
@@ -27,11 +27,6 @@ COMMANDS = {
     "export": "export",
     "eval": "eval",
 }
-
-
-class _Lines(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage())
 
 
 def _plainly(command: Command) -> Command:
@@ -81,11 +76,7 @@ def main() -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here multiplies matrices.
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # One allocator reuses more than two.
         memory.keep_freed()
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Lines())
-    logging.getLogger("datakit").addHandler(handler)
-    logging.getLogger("datakit").setLevel(logging.INFO)
-    logging.getLogger("datakit").propagate = False
+    log_to_stderr(logging.INFO)
     gc.set_threshold(500_000)  # Imports and vocabularies make many objects and no garbage.
     build_app(asked or list(COMMANDS))(prog_name="datakit")
 

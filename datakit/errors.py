@@ -1,6 +1,7 @@
 """The errors that users see, and helpers for wording them."""
 
 import difflib
+import logging
 import re
 from collections.abc import Iterable
 from importlib import import_module
@@ -39,3 +40,17 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 def printable(text: str) -> str:
     """`text` with its control characters spelled out, so that a terminal shows them and does not obey them."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class _Lines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage())
+
+
+def log_to_stderr(level: int) -> None:
+    """For a process that is datakit's own."""
+    log, handler = logging.getLogger("datakit"), logging.StreamHandler()
+    handler.setFormatter(_Lines())
+    log.addHandler(handler)
+    log.setLevel(level)
+    log.propagate = False

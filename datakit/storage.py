@@ -160,6 +160,15 @@ def read_bytes(path: str) -> bytes:
         return file.read()
 
 
+def read_range(path: str, start: int, stop: int) -> bytes:
+    if is_url(path):
+        with _store(path) as store:
+            return bytes(store.cat_file(path, start=start, end=stop)) if stop > start else b""
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
+
+
 def read_json(path: str) -> Any:
     return json.loads(read_bytes(path))
 

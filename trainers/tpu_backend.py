@@ -115,9 +115,8 @@ class TpuBackend(Backend):
         parts = self._feed(batch, self.parts, self.part_rows)
         with _memory_advice("Lower --micro-batch-size, add --activation-checkpointing, or use more devices"):
             self.state, loss, norm = self._update(self.state, parts, np.float32(lr), np.float32(tokens))
-            return float(loss) / self.data_size, float(
-                norm
-            )  # The loss is the global batch's: each slice reports a share.
+            # The loss is the global batch's: each slice reports a share.
+            return float(loss) / self.data_size, float(norm)
 
     def eval_step(self, batch: Batch) -> float:
         with _memory_advice("Lower --eval-batch-size or --micro-batch-size, or use more devices"):

@@ -40,8 +40,8 @@ def group(paths: Sequence[str], firsts: Sequence[int], start: int, stop: int) ->
     """The documents of each key that several have, in no order. File i's rows are numbered from `firsts[i]`."""
 
     def read(path: str) -> Array:
-        bounds = np.frombuffer(read_range(path, 0, _HEADER), "<i8")[[start, stop]] * _ENTRY.itemsize + _HEADER
-        return np.frombuffer(read_range(path, *bounds.tolist()), _ENTRY)
+        bounds = np.frombuffer(storage.read_range(path, 0, _HEADER), "<i8")[[start, stop]] * _ENTRY.itemsize + _HEADER
+        return np.frombuffer(storage.read_range(path, *bounds.tolist()), _ENTRY)
 
     with ThreadPoolExecutor(16 if storage.is_url(paths[0]) else 1) as pool:  # An object store is slow to answer.
         found = list(pool.map(read, paths))
@@ -60,14 +60,6 @@ def group(paths: Sequence[str], firsts: Sequence[int], start: int, stop: int) ->
         keys, documents = (column.to_numpy() for column in ordered)
     sizes = np.diff(np.flatnonzero(keys[1:] != keys[:-1]), prepend=-1, append=len(keys) - 1)
     return Ragged(documents[np.repeat(sizes > 1, sizes)], offsets_of(sizes[sizes > 1]))
-
-
-def read_range(path: str, start: int, stop: int) -> bytes:
-    if storage.is_url(path):
-        return bytes(storage.filesystem(path).cat_file(path, start=start, end=stop)) if stop > start else b""
-    with open(path, "rb") as file:
-        file.seek(start)
-        return file.read(stop - start)
 
 
 def write_buckets(path: str, buckets: Ragged) -> None:

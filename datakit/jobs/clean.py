@@ -80,7 +80,7 @@ def clean(*sources: Paths, **settings: Any) -> Manifest:
 
     chosen = recorded(dedup, content, source, reading, filters, running)
     identity = Identity("clean", chosen, corpus.stamps, corpus.splits, {"decontaminate": checksum})
-    return run_job(out, running, identity, work)
+    return run_job(out, running, identity, work, sources, values)
 
 
 @dataclass(frozen=True)

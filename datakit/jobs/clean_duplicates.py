@@ -57,7 +57,7 @@ class Verdicts:
 
     def read(self) -> pa.RecordBatch:
         """`row` counts the documents that passed the screen, and ascends."""
-        return pa.ipc.read_record_batch(pa.py_buffer(buckets.read_range(self.path, self.start, self.stop)), _VERDICTS)
+        return pa.ipc.read_record_batch(pa.py_buffer(storage.read_range(self.path, self.start, self.stop)), _VERDICTS)
 
     def reasons(self) -> dict[str, Array]:
         listed = self.read()

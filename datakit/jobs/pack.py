@@ -87,7 +87,7 @@ def pack(*folders: Paths, **settings: Any) -> Manifest:
             ],
         )
 
-    return run_job(out, running, Identity("pack", recorded(packing, running), stamps, splits), work)
+    return run_job(out, running, Identity("pack", recorded(packing, running), stamps, splits), work, folders, values)
 
 
 def _absolute(folder: str) -> str:

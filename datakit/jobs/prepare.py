@@ -155,7 +155,7 @@ def _prepare(
             inputs=corpus.describe(),
         )
 
-    return run_job(out, running, identity, work)
+    return run_job(out, running, identity, work, sources, values)
 
 
 def _maker(encoder: Encoder, recipe: Recipe) -> Maker:

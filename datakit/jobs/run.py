@@ -105,10 +105,17 @@ def _shards(result: Any) -> list[Any]:
     return [*result.get("shards", ()), *result.get("leftovers", ())] if isinstance(result, dict) else []
 
 
-def run_job(out: str, settings: RunSettings, identity: Identity, work: Callable[[Run], Manifest]) -> Manifest:
+def run_job(
+    out: str,
+    settings: RunSettings,
+    identity: Identity,
+    work: Callable[[Run], Manifest],
+    paths: tuple[Any, ...] = (),
+    keywords: dict[str, Any] | None = None,
+) -> Manifest:
     """Start, resume or leave alone the run in `out`. `work` runs its stages and returns the manifest's contents.
 
-    For Slurm, the caller must be inside the function of `datakit` that `identity.command` names.
+    `paths` and `keywords` are what the command was called with, for Slurm's jobs to call it again.
     """
     if settings.sbatch_options and settings.executor != "slurm":
         log.warning("--sbatch-options has no effect without --executor slurm.")
@@ -122,7 +129,7 @@ def run_job(out: str, settings: RunSettings, identity: Identity, work: Callable[
             return manifest
         while True:
             try:
-                _write(out, settings, identity, work)
+                _write(out, settings, identity, work, slurm.Call(identity.command, paths, keywords or {}))
                 break
             except slurm.InFlight as flight:
                 if slurm.follow(flight):
@@ -142,14 +149,16 @@ def _is_finished(out: str, identity: Identity) -> bool:
     return finished
 
 
-def _write(out: str, settings: RunSettings, identity: Identity, work: Callable[[Run], Manifest]) -> None:
+def _write(
+    out: str, settings: RunSettings, identity: Identity, work: Callable[[Run], Manifest], call: slurm.Call
+) -> None:
     place = out if storage.is_url(out) else os.path.abspath(out)  # Tasks may run in other folders.
     slurm.check_idle(place, settings)  # Also before locking, so as not to keep one of those jobs from the lock.
     with folder.removing_if_empty(out), locked(out) as claim:
         slurm.check_idle(place, settings)
         if settings.overwrite or not _is_finished(out, identity):
             # Opened first, so that an executor that cannot start costs no earlier output.
-            with contextlib.closing(_executor(place, settings, identity)) as executor:
+            with contextlib.closing(_executor(place, settings, call)) as executor:
                 slurm.dismiss(place)
                 if settings.overwrite:
                     folder.clear(out, identity.splits)
@@ -160,12 +169,12 @@ def _write(out: str, settings: RunSettings, identity: Identity, work: Callable[[
         folder.clear_work(out)
 
 
-def _executor(out: str, settings: RunSettings, identity: Identity) -> Executor:
+def _executor(out: str, settings: RunSettings, call: slurm.Call) -> Executor:
     if settings.executor == "ray":
         from datakit.jobs.executors.ray import Ray
 
         return Ray(settings.workers)
-    return slurm.Slurm(out, settings, identity.command) if settings.executor == "slurm" else Local(settings.workers)
+    return slurm.Slurm(out, settings, call) if settings.executor == "slurm" else Local(settings.workers)
 
 
 def _work(run: Run, identity: Identity, work: Callable[[Run], Manifest]) -> Manifest:

@@ -6,7 +6,6 @@ under `.datakit/slurm/`. While Slurm has a job of that name the output is taken,
 """
 
 import dataclasses
-import inspect
 import logging
 import os
 import pickle
@@ -15,13 +14,11 @@ import shutil
 import subprocess
 import sys
 import time
-import traceback
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import datakit
 from datakit import storage
 from datakit.errors import DatakitError, UsageError
 from datakit.jobs.lock import Busy
@@ -62,14 +59,20 @@ class Flight:
         return bool(_slurm("squeue", "--all", "--noheader", "--format=%i", f"--name={self.name}"))
 
 
+class Call(NamedTuple):
+    """`datakit.<command>(*paths, **keywords)`."""
+
+    command: str
+    paths: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Sequel:
     """What the job after an array needs: the call to make, and how the array's stage stood before it."""
 
     flight: Flight
-    command: str
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
+    call: Call
     stage: str = ""
     pending: int = 0
     attempt: int = 1
@@ -86,7 +89,7 @@ class InFlight(BaseException):
 
 
 class Slurm(Executor):
-    def __init__(self, out: str, settings: RunSettings, command: str) -> None:
+    def __init__(self, out: str, settings: RunSettings, call: Call) -> None:
         self._workers, self._options = settings.workers, _parsed(settings.sbatch_options)
         if sequel := current.get():
             self._sequel = sequel
@@ -94,9 +97,8 @@ class Slurm(Executor):
         if not shutil.which("sbatch"):
             raise DatakitError("sbatch is not installed here. Run this on a Slurm login node, or use --executor local.")
         _slurm("sbatch", *self._options, "--test-only", "--wrap=true")
-        arguments, keywords = _call_of(command)
-        keywords |= dataclasses.asdict(settings) | {"overwrite": False}
-        self._sequel = Sequel(Flight(out, f"datakit-{command}-{os.urandom(4).hex()}"), command, arguments, keywords)
+        again = call._replace(keywords=call.keywords | {"overwrite": False})
+        self._sequel = Sequel(Flight(out, f"datakit-{call.command}-{os.urandom(4).hex()}"), again)
 
     def execute(self, stage: str, tasks: Sequence[Task], finished: Finished) -> None:
         earlier, flight = self._sequel, self._sequel.flight
@@ -155,14 +157,6 @@ def _parsed(options: str) -> list[str]:
             if word.partition("=")[0] == f"--{name}" or word[:2] == f"-{letter}":
                 raise UsageError(f"--sbatch-options cannot hold --{name}, as datakit runs the jobs. Leave it out.")
     return words
-
-
-def _call_of(command: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments of the call to `datakit.<command>(*paths, **settings)` that this thread is inside."""
-    code = inspect.unwrap(getattr(datakit, command)).__code__
-    call = inspect.getargvalues(next(f for f, _ in traceback.walk_stack(inspect.currentframe()) if f.f_code is code))
-    assert call.varargs and call.keywords and not call.args
-    return tuple(call.locals[call.varargs]), dict(call.locals[call.keywords])
 
 
 def _slurm(*words: str) -> str:

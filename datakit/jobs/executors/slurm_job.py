@@ -10,18 +10,13 @@ import time
 
 import datakit
 from datakit import memory, storage
-from datakit.errors import DatakitError, printable
+from datakit.errors import DatakitError, log_to_stderr, printable
 from datakit.jobs.executors import slurm
 from datakit.jobs.executors.local import Local
 from datakit.jobs.lock import Busy
 from datakit.jobs.tasks import Stopped, Task, check_claim
 
 _PATIENCE = 120  # Seconds. The process that submitted this job may not have let go of the folder yet.
-
-
-class _Lines(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return "warning: " + printable(record.getMessage())
 
 
 def _run_share(flight: slurm.Flight, tasks: list[Task]) -> None:
@@ -47,7 +42,7 @@ def _go_on(sequel: slurm.Sequel) -> None:
     while True:
         try:
             with contextlib.suppress(slurm.InFlight):
-                getattr(datakit, sequel.command)(*sequel.arguments, **sequel.keywords)
+                getattr(datakit, sequel.call.command)(*sequel.call.paths, **sequel.call.keywords)
             return
         except Busy:
             if time.monotonic() > deadline:
@@ -75,9 +70,7 @@ def _orders(flight: slurm.Flight, digest: str) -> list[bytes] | slurm.Sequel:
 
 def main(out: str, name: str, digest: str) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Lines())
-    logging.getLogger("datakit").addHandler(handler)
+    log_to_stderr(logging.WARNING)
     flight, label = slurm.Flight(out, name), slurm.ERROR
     try:
         orders = _orders(flight, digest)
