@@ -40,6 +40,9 @@ def scan(survey: Survey, settings: SourceSettings) -> Iterator[Extent | pa.Recor
         elif group.rows:
             yield group
         before += group.rows
+    if before < (counted := file.metadata.num_rows):
+        with streams.noticing_damage():
+            raise EOFError(f"its footer counts {counted:,} rows, and its row groups hold {before:,}")
 
 
 def read(input: Input, start: int, stop: int, before: int, settings: SourceSettings) -> Iterator[pa.RecordBatch]:
@@ -53,8 +56,10 @@ def read(input: Input, start: int, stop: int, before: int, settings: SourceSetti
 def _extent(file: pq.ParquetFile, index: int, chosen: Columns) -> Extent:
     group = file.metadata.row_group(index)
     prefixes = tuple(f"{name}." for name in (chosen.text, chosen.completion) if name is not None)
-    chunks = map(group.column, range(group.num_columns))
-    size = sum(chunk.total_uncompressed_size for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+    leaves = [i for i, column in enumerate(file.schema) if f"{column.path}.".startswith(prefixes)]
+    # On a damaged footer `group.column` aborts the process. A read of no rows raises instead.
+    next(file.reader.iter_batches(0, [index], leaves, use_threads=False), None)
+    size = sum(group.column(i).total_uncompressed_size for i in leaves)
     return Extent(index, index + 1, group.num_rows, size)
 
 

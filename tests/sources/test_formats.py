@@ -20,6 +20,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from datakit.errors import DatakitError
 from datakit.sources import parts, streams
 from datakit.sources.settings import SourceSettings
 from tests.sources.reading import column, cut, documents, jsonl, outcomes, saved, write
@@ -273,6 +274,22 @@ def test_a_damaged_row_group_costs_only_its_rows(tmp_path, corpus):
     data[start : start + 40] = b"\xff" * 40
     texts = [record["content"] for record in corpus]
     assert outcomes(saved(tmp_path, "a.parquet", bytes(data))) == [*texts[:40], *["<malformed>"] * 40, *texts[80:]]
+
+
+@pytest.mark.parametrize("bit", [1, 2])
+def test_no_flipped_bit_in_a_parquet_footer_crashes_or_loses_a_row_silently(tmp_path, bit):
+    texts = [f"class A{i} {{}}" for i in range(6)]
+    pq.write_table(pa.table({"content": texts}), sink := io.BytesIO(), row_group_size=3, store_schema=False)
+    data = sink.getvalue()
+    for position in range(len(data) - 8 - pq.read_metadata(sink).serialized_size, len(data)):
+        damaged = bytearray(data)
+        damaged[position] ^= bit
+        try:
+            found = outcomes(saved(tmp_path, "a.parquet", bytes(damaged)))
+        except DatakitError as error:
+            assert "a.parquet" in str(error)
+        else:
+            assert found == texts or "<malformed>" in found, position
 
 
 def test_only_huge_row_groups_are_spooled(tmp_path):
