@@ -24,6 +24,9 @@ def _listing(
     """Kept between parts, as a large directory takes a while to read. Forked processes must not share the file."""
     with streams.noticing_damage(*_DAMAGE):
         archive = zipfile.ZipFile(streams.open_stored(input))
+        # After a damaged length, zipfile takes the entries that follow for a comment, and lists none of them.
+        if any(b"PK\1\2" in info.comment for info in archive.infolist()):
+            raise EOFError("its directory is broken")
     members = Members(input, settings)
     stored = [info for info in archive.infolist() if not stat.S_ISLNK(info.external_attr >> 16)]
     named = sorted(((_name(info), info) for info in stored), key=lambda pair: pair[0])

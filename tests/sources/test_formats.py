@@ -268,6 +268,13 @@ def test_a_damaged_zip_member_costs_only_itself(tmp_path):
     assert documents(source)[0]["repository"] == "repo"
 
 
+def test_a_zip_directory_that_hides_members_is_noticed(tmp_path):
+    data = bytearray(FORMATS["a.zip"](records_of(["a", "b", "c"])))
+    data[data.index(b"PK\1\2") + 33] = 1  # The first entry's comment grows by 256 bytes.
+    assert len(zipfile.ZipFile(io.BytesIO(data)).namelist()) == 1
+    assert outcomes(saved(tmp_path, "a.zip", bytes(data))) == ["<malformed>"]
+
+
 def test_a_damaged_row_group_costs_only_its_rows(tmp_path, corpus):
     data = bytearray(parquet(corpus))
     start = pq.read_metadata(io.BytesIO(data)).row_group(1).column(1).dictionary_page_offset
