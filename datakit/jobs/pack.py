@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from datakit import storage
@@ -17,6 +18,7 @@ from datakit.jobs.rows import Packer, Stored, prefixed
 from datakit.jobs.run import Manifest, Run, run_job
 from datakit.jobs.settings import EXAMPLES_OUT, PACK, PACKED_OUT, RunSettings
 from datakit.jobs.tasks import Task
+from datakit.packing import plan as planning
 from datakit.packing.settings import PackSettings
 from datakit.ragged import from_column, to_strings
 from datakit.settings import build, recorded, resolve
@@ -62,6 +64,7 @@ def pack(*folders: Paths, **settings: Any) -> Manifest:
             ]
             for split in splits
         }
+        planning.best_fit(np.ones(1, np.int64), seq_len, 0)  # Load numba once, for forked workers to inherit.
         if packing.strategy == "concat":
             shards, cut = packer.pack_windows(run, [each for split in splits for each in stored[split]])
         else:

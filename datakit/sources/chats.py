@@ -2,7 +2,9 @@
 
 import json
 import math
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 _ROLES = {
     "human": "user",
@@ -23,6 +25,20 @@ _SHAPE = 'Write a list of messages like {"role": "user", "content": "..."}, or c
 class NotAChat(ValueError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"not a chat: {cause}. {_SHAPE}")
+
+
+class _PlainMessage(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+# The usual chat, which needs no mending. A parser that is given this type checks it without Python.
+PLAIN = Annotated[list[_PlainMessage], msgspec.Meta(min_length=1)]
+
+
+def plain_to_json(messages: PLAIN) -> bytes:
+    """The very bytes that `to_json` would give."""
+    return msgspec.json.format(msgspec.json.encode({"messages": messages}), indent=0)
 
 
 def to_json(value: Any, completion: Any, tools: Any, is_prompt: bool) -> str:

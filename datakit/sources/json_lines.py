@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from datakit.sources import batches, columns, json_values, records, streams, tables
+from datakit.sources import batches, chats, columns, json_values, records, streams, tables
 from datakit.sources.batches import Row
 from datakit.sources.columns import Columns
 from datakit.sources.decoding import FALLBACK_HINT, decode_record
@@ -93,11 +93,15 @@ def _parse(data: bytes, fallback: str | None) -> Any:
     return _LENIENT.decode(decode_record(data, fallback).strip(_PADDING))
 
 
-def _fast_parser(chosen: Columns) -> Any:
+def _fast_parser(chosen: Columns, chat: bool) -> Any:
     """A strict parser for the usual record, or None. It is given no key with a quote or a backslash in it."""
-    labels = ("path", "repository", "language")
-    rename = {name: getattr(chosen, name) or f"no {name}" for name in ("text", *labels)}
-    fields: list[Any] = [("text", str), *((name, Any, None) for name in labels)]
+    fields: list[Any] = [("text", chats.PLAIN if chat else str)]
+    fields += [(name, Any, None) for name in ("path", "repository", "language")]
+    if chosen.completion is not None:
+        return None
+    if chat:
+        fields.append(("tools", None, None))
+    rename = {name: getattr(chosen, name) or f"no {name}" for name, *_ in fields}
     try:
         return msgspec.json.Decoder(msgspec.defstruct("Record", fields, rename=rename, gc=False)).decode
     except ValueError:
@@ -105,7 +109,8 @@ def _fast_parser(chosen: Columns) -> Any:
 
 
 def _rows(input: Input, values: Iterable[Value], chosen: Columns, settings: SourceSettings) -> Iterator[Row]:
-    parse, limit, label = not settings.chat and _fast_parser(chosen), settings.max_document_bytes, records.label
+    parse, limit, label = _fast_parser(chosen, settings.chat), settings.max_document_bytes, records.label
+    encode: Any = chats.plain_to_json if settings.chat else str.encode
     number = 0
     try:
         for number, line, data in values:
@@ -119,8 +124,9 @@ def _rows(input: Input, values: Iterable[Value], chosen: Columns, settings: Sour
                     pass
                 else:
                     path, repository, language = label(record.path), label(record.repository), label(record.language)
-                    yield (number, record.text.encode(), path, repository, language, None, None, False)
-                    continue
+                    if len(content := encode(record.text)) <= limit:
+                        yield (number, content, path, repository, language, None, None, False)
+                        continue
             if row := _careful_row(input, number, line, data, chosen, settings):
                 yield row
     except streams.Damaged as damage:

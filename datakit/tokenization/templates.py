@@ -6,10 +6,12 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 # Unicode's noncharacters are set aside for a program's own use. These mark the text that is trained on.
 OPEN, CLOSE = "\ufdd0", "\ufdd1"
+_LOOP_COUNTERS = frozenset({"first", "last", "index", "index0", "length"})
 
 
 class _Generation(Extension):
@@ -25,11 +27,13 @@ class _Generation(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """A template from the hub is a stranger's code. Reading a message's own keys is safe, and needs no checks."""
+    """A template from the hub is a stranger's code. A message's own keys and a loop's counters need no checks."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

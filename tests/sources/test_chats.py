@@ -4,6 +4,8 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from datakit.errors import DatakitError
 from tests.sources.reading import documents, jsonl, outcomes, saved
@@ -40,6 +42,17 @@ def chats(source, **options):
 @pytest.mark.parametrize("record", LAYOUTS)
 def test_every_layout_gives_the_same_chat(tmp_path, kind, record):
     assert chats(table(tmp_path, kind, [record])) == [{"messages": MESSAGES}]
+
+
+@given(st.lists(st.tuples(st.sampled_from(["system", "user", "assistant"]), st.text()), min_size=1, max_size=3))
+@example([("user", "".join(map(chr, range(256))) + '\u2028\U0001f600", "a": [{')])
+def test_the_quick_parser_writes_a_chat_as_the_careful_one_does(tmp_path_factory, turns):
+    """The validation split goes by these bytes."""
+    plain = {"messages": [{"content": content, "role": role} for role, content in turns]}
+    mended = {"messages": [{"from": role, "value": content} for role, content in turns]}
+    first, second = outcomes(table(tmp_path_factory.getbasetemp(), "jsonl", [plain, mended]), chat=True)
+    assert first == second
+    assert json.loads(first) == plain
 
 
 def test_layouts_may_be_mixed_in_one_file(tmp_path):
