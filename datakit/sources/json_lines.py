@@ -95,12 +95,12 @@ def _parse(data: bytes, fallback: str | None) -> Any:
 
 def _fast_parser(chosen: Columns, chat: bool) -> Any:
     """A strict parser for the usual record, or None. It is given no key with a quote or a backslash in it."""
-    fields: list[Any] = [("text", chats.PLAIN if chat else str)]
-    fields += [(name, Any, None) for name in ("path", "repository", "language")]
     if chosen.completion is not None:
         return None
+    fields: list[Any] = [("text", chats.PLAIN if chat else str)]
+    fields += [(name, Any, None) for name in ("path", "repository", "language")]
     if chat:
-        fields.append(("tools", None, None))
+        fields.append(("tools", None, None))  # A chat with tools fails here, and is parsed carefully.
     rename = {name: getattr(chosen, name) or f"no {name}" for name, *_ in fields}
     try:
         return msgspec.json.Decoder(msgspec.defstruct("Record", fields, rename=rename, gc=False)).decode
