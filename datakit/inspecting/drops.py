@@ -28,7 +28,8 @@ WAYS_OUT = {
     "lfs_pointer": "Fetch the real files with `git lfs pull`.",
     "unreadable": "Check the files' permissions and links.",
     "broken_notebook": _MEND,
-    "excluded": "Check --where.",
+    "excluded": "Check --exclude.",
+    "where": "Check --where.",
     # Filters.
     "empty": "Check that --column names the text.",
     "blank": "To keep them, add --min-chars 0.",

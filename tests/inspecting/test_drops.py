@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from datakit import documents
 from datakit.commands.settings import CleanCommand
 from datakit.filters import strict
 from datakit.inspecting.drops import WAYS_OUT, drop_warning
@@ -25,6 +26,8 @@ ROOT = Path(__file__).parents[2]
         (1, {"other_language": 99}, None),
         (5, {"empty": 1, "too_large": 2}, r"Dropped 3 of 8 documents \(38%\).* too_large \(2\).*--max-document-bytes"),
         (0, {"other_language": 9, "too_long": 1}, r"No document was kept.* too_long \(1\).*--seq-len"),
+        (1, {"where": 1}, r"where \(1\)\. Check --where\."),
+        (1, {"excluded": 1}, r"excluded \(1\)\. Check --exclude\."),
         (1, {"exact_duplicate": 1}, r"Removed 1 of 2 documents.* what `clean` is for; --dedup none"),
         (1, {"of_a_later_release": 1}, r"of_a_later_release \(1\)\. dropped\.parquet"),
     ],
@@ -55,10 +58,12 @@ def test_each_reason_in_the_code_and_in_the_manual_has_a_way_out():
             elif isinstance(node, ast.Name) and node.id.isupper():
                 module = import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
                 reasons.add(getattr(module, node.id))
+            elif isinstance(node, ast.Attribute) and node.attr.isupper():
+                reasons.add(getattr(documents, node.attr))
     for page in (ROOT / "docs").glob("*.md"):
         for table in re.findall(r"^\| reason \|.*\n((?:\|.*\n)+)", page.read_text(), re.MULTILINE):
             reasons.update(re.findall(r"^\| `(\w+)`", table, re.MULTILINE))
-    assert {"too_long", "long_line", "no_path", "lfs_pointer", "vendored"} <= reasons
+    assert {"too_long", "long_line", "no_path", "lfs_pointer", "vendored", "where"} <= reasons
     assert reasons - WAYS_OUT.keys() == set()
 
 
