@@ -1,5 +1,6 @@
 """The commands that make an output: infill, tokenize, pack and clean."""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -8,7 +9,7 @@ import datakit
 from datakit.cli.options import Command, given, with_settings
 from datakit.commands.settings import CleanCommand, PackCommand
 from datakit.kinds.settings import InfillCommand, TokenizeCommand
-from datakit.settings import parse
+from datakit.settings import build, resolve
 
 _SOURCES = "A SOURCE is a folder, a file, a glob, a URL or a hub dataset. The default is this folder."
 
@@ -18,8 +19,7 @@ _SOURCES = "A SOURCE is a folder, a file, a glob, a URL or a hub dataset. The de
 @click.argument("source", nargs=-1)
 def infill(source: tuple[str, ...], **flags: Any) -> None:
     """Turn source code into fill-in-the-middle examples."""
-    datakit.infill(*source, **given(flags))
-    _print_summary(parse(InfillCommand, given(flags)).out)
+    _make(datakit.infill, InfillCommand, source, flags)
 
 
 @with_settings(TokenizeCommand)
@@ -27,8 +27,7 @@ def infill(source: tuple[str, ...], **flags: Any) -> None:
 @click.argument("source", nargs=-1)
 def tokenize(source: tuple[str, ...], **flags: Any) -> None:
     """Turn text or chats into examples, without infilling."""
-    datakit.tokenize(*source, **given(flags))
-    _print_summary(parse(TokenizeCommand, given(flags)).out)
+    _make(datakit.tokenize, TokenizeCommand, source, flags)
 
 
 @with_settings(PackCommand)
@@ -39,8 +38,7 @@ def pack(folders: tuple[str, ...], **flags: Any) -> None:
 
     Each DIR is an output of infill, tokenize or pack. The default is datakit-out/examples.
     """
-    datakit.pack(*folders, **given(flags))
-    _print_summary(parse(PackCommand, given(flags)).out)
+    _make(datakit.pack, PackCommand, folders, flags)
 
 
 @with_settings(CleanCommand)
@@ -51,8 +49,13 @@ def clean(source: tuple[str, ...], **flags: Any) -> None:
 
     Those that are kept are written as Parquet.
     """
-    datakit.clean(*source, **given(flags))
-    _print_summary(parse(CleanCommand, given(flags)).out)
+    _make(datakit.clean, CleanCommand, source, flags)
+
+
+def _make(function: Callable[..., Any], group: type[Any], inputs: tuple[str, ...], flags: dict[str, Any]) -> None:
+    values = resolve([group], given(flags))  # Once: --config may be a pipe, or be edited during the run.
+    function(*inputs, **values)
+    _print_summary(build(group, values).out)
 
 
 def _print_summary(out: str) -> None:

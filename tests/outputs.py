@@ -38,6 +38,6 @@ def shard_bytes(out):
     return {str(file.relative_to(out)): file.read_bytes() for file in sorted(Path(out).glob("*/data-*"))}
 
 
-def command(*words, cwd=None, env=None):
+def command(*words, cwd=None, env=None, stdin=None):
     words = [sys.executable, "-m", "datakit.cli", *map(str, words)]
-    return subprocess.run(words, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+    return subprocess.run(words, cwd=cwd, env=env, input=stdin, capture_output=True, text=True, check=False)
