@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import filelock
 import msgspec
 
 from datakit import storage
 from datakit.errors import DatakitError, UsageError
 from datakit.trainers.core import checkpoints
+from datakit.trainers.core.folder import lock_folder
 
 _RECORD = "adapt.json"
 _LOCK = ".adapt.lock"
@@ -79,16 +79,8 @@ class AdaptFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        os.makedirs(self.path, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(filelock.FileLock(os.path.join(self.path, _LOCK), blocking=False))
-            except filelock.Timeout:
-                raise DatakitError(
-                    f"{self.path}: another run is writing here. Stop it, or choose another --out."
-                ) from None
-            except OSError:  # Some cluster file systems have no locks.
-                pass
+            lock_folder(stack, self.path, _LOCK)
             yield
 
     def remove_report(self) -> None:

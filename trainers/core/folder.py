@@ -19,6 +19,19 @@ class _RunMark(msgspec.Struct):
     datakit_run: str  # The run's id.
 
 
+def lock_folder(stack: contextlib.ExitStack, folder: str, lock_name: str) -> None:
+    """Make the folder, and keep other runs out of it until `stack` closes."""
+    os.makedirs(folder, exist_ok=True)
+    # A soft lock is a mere file. A killed run would leave it, and shut out its own resumption on another node.
+    lock = filelock.FileLock(os.path.join(folder, lock_name), blocking=False, fallback_to_soft=False)
+    try:
+        stack.enter_context(lock)
+    except filelock.Timeout:
+        raise DatakitError(f"{folder}: another run is writing here. Stop it, or choose another --out.") from None
+    except OSError:  # Some cluster file systems have no locks.
+        pass
+
+
 class RunFolder:
     """Checkpoints and the final model are written in `staging`, and get their names only when they are whole."""
 
@@ -39,13 +52,7 @@ class RunFolder:
         foreign = [name for name in _WRITTEN_BY_A_RUN if name in names and _RUN not in names]
         if foreign:
             raise DatakitError(f"{self.path}: holds {foreign[0]}, which no datakit run wrote. Choose another --out.")
-        os.makedirs(self.path, exist_ok=True)
-        try:
-            stack.enter_context(filelock.FileLock(os.path.join(self.path, ".lock"), blocking=False))
-        except filelock.Timeout:
-            raise DatakitError(f"{self.path}: another run is writing here. Stop it, or choose another --out.") from None
-        except OSError:  # Some cluster file systems have no locks.
-            pass
+        lock_folder(stack, self.path, ".lock")
         path = os.path.join(self.path, _RUN)
         if _RUN not in names:
             storage.write_json(path, msgspec.to_builtins(_RunMark(os.urandom(8).hex())))

@@ -1,6 +1,8 @@
 """The shared loop, through `ddp` as one rank in this process."""
 
 import contextlib
+import errno
+import fcntl
 import json
 import math
 import os
@@ -131,6 +133,16 @@ def test_a_rerun_changes_nothing_and_other_settings_are_refused_by_name(tiny, tm
     os.truncate(out / "checkpoints/step-00000009/training.pt", 100)
     with pytest.raises(DatakitError, match=r"step-00000009: cannot be loaded.*Remove it"):
         train_here(**moved, out=out, steps=10, allow_changes=True)
+
+
+def test_a_killed_run_leaves_no_lock_on_a_file_system_without_locks(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    with contextlib.ExitStack() as killed, contextlib.ExitStack() as resumed:
+        run_id = RunFolder(str(tmp_path)).claim(killed)
+        assert RunFolder(str(tmp_path)).claim(resumed) == run_id
 
 
 def test_a_folder_in_use_or_of_another_program_is_left_alone(tiny, tmp_path):
