@@ -1,5 +1,6 @@
 """What released versions wrote must open for ever. Never make these fixtures again; add a folder for a new version."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import datasets
 import pytest
 
 import datakit
+import datakit.trainers
 from tests.outputs import examples
 
 
@@ -31,3 +33,12 @@ def test_version_1_shards_are_whole_and_can_be_used():
 def test_version_1_rows_keep_their_order():
     labels = datakit.Loader("packed", global_batch_size=2).batch(3)["labels"]
     assert [row[row >= 0].tolist() for row in labels] == [[20, 256], [16, 256, 17, 256, 18, 256, 19, 256]]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("v1")
+def test_a_version_1_checkpoint_resumes_with_the_losses_of_an_unbroken_run():
+    datakit.trainers.train("ddp", config="train.toml", out="run", steps=4)
+    assert "Resuming after step 2" in Path("run/train.log").read_text()
+    losses = [json.loads(line)["loss"] for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    assert losses == pytest.approx([5.6082, 5.244, 4.4475, 3.8247], abs=1e-3)

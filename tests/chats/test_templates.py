@@ -89,6 +89,7 @@ def test_without_its_blocks_a_template_ends_each_turn_where_they_do(name):
             continue
         if text == rendered.text.decode():
             ends = {len(text[:end].rstrip().encode()) for _, end in blocks}
+            assert len(rendered.trained) > 0
             assert set(rendered.trained[1::2]) <= ends
 
 

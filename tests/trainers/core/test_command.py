@@ -9,10 +9,12 @@ import pytest
 
 from datakit.errors import UsageError
 from datakit.settings import fields, flag
+from datakit.trainers import ddp
 from datakit.trainers.core.command import main, parse
 from datakit.trainers.core.data import parse_mix
 from datakit.trainers.core.schedule import learning_rate, total_steps
 from datakit.trainers.core.settings import TrainSettings, seconds
+from datakit.trainers.pytorch.zero_config import ZeroSettings
 
 NEEDED = ["--data", "d", "--model", "m", "--out", "o"]
 
@@ -88,6 +90,10 @@ def test_the_shared_loop_imports_no_framework():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_manual_names_every_flag():
-    manual = (Path(__file__).parents[3] / "docs/training.md").read_text()
-    assert {flag(name) for name in fields([TrainSettings])} <= set(re.findall(r"--[\w-]+", manual.replace("[no-]", "")))
+@pytest.mark.parametrize(
+    ("cls", "pages"),
+    [(TrainSettings, ["training"]), (ZeroSettings, ["training", "gpus"]), (ddp.Settings, ["training", "gpus"])],
+)
+def test_the_manual_names_every_flag(cls, pages):
+    manual = "".join((Path(__file__).parents[3] / f"docs/{page}.md").read_text() for page in pages)
+    assert {flag(name) for name in fields([cls])} <= set(re.findall(r"--[\w-]+", manual.replace("[no-]", "")))
