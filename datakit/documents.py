@@ -56,6 +56,12 @@ def first_malformed(batch: pa.RecordBatch) -> str | None:
     return batch["detail"][reasons.index(MALFORMED)].as_py() if MALFORMED in reasons else None
 
 
+def with_column(batch: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
+    """The batch with other values, of the same type, in the column of this name."""
+    index = batch.schema.get_field_index(name)
+    return batch.set_column(index, batch.schema.field(index), column)
+
+
 def drop(batch: pa.RecordBatch, mask: NDArray[np.bool_], reason: str) -> pa.RecordBatch:
     """Mark the documents under `mask` as dropped. One that already has a reason keeps it."""
     mask = mask & is_kept(batch)
@@ -64,7 +70,7 @@ def drop(batch: pa.RecordBatch, mask: NDArray[np.bool_], reason: str) -> pa.Reco
     import pyarrow.compute as pc
 
     reasons = pc.if_else(to_arrow(mask), to_strings(from_texts([reason]))[0], batch["reason"])
-    return batch.set_column(batch.schema.get_field_index("reason"), "reason", reasons)
+    return with_column(batch, "reason", reasons)
 
 
 def select(batch: pa.RecordBatch, mask: NDArray[np.bool_]) -> pa.RecordBatch:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from datakit.errors import printable
 
+_NAMES_SHOWN = 3
+
 
 def counted(count: int, noun: str) -> str:
     """The number with its noun: "1 row", "1,200 rows"."""
@@ -24,3 +26,9 @@ def aligned(lines: Sequence[tuple[str, str]]) -> str:
 def one_line(text: str) -> str:
     """A name may hold a line break, and must not start a line of its own."""
     return printable(text).replace("\n", "\\n")
+
+
+def first_names(names: Sequence[str]) -> str:
+    """Enough of a folder's names for its owner to know it."""
+    listed = ", ".join(names[:_NAMES_SHOWN])
+    return f"{listed}, ..." if len(names) > _NAMES_SHOWN else listed

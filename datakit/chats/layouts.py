@@ -10,7 +10,6 @@ import msgspec
 from datakit.chats.messages import Message, read_messages
 from datakit.chats.tools import CallReader, read_definitions
 from datakit.chats.values import (
-    MALFORMED,
     Unusable,
     is_empty,
     is_false,
@@ -20,8 +19,7 @@ from datakit.chats.values import (
     to_text,
     without_nulls,
 )
-
-__all__ = ["USUAL_COLUMNS", "Unusable", "find_columns", "to_json"]
+from datakit.documents import MALFORMED
 
 USUAL_COLUMNS = '"messages", "conversations", "prompt" with "completion", or "instruction" with "output"'
 

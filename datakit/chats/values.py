@@ -6,7 +6,8 @@ import math
 import warnings
 from typing import Any
 
-MALFORMED = "malformed"
+from datakit.documents import MALFORMED
+
 _FALSE_WORDS = ("false", "no", "0", "0.0")
 
 

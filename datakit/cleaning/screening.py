@@ -41,8 +41,8 @@ class Screen:
         # Dropped documents are redacted too, since the table of them quotes each one's start.
         content, counts = redaction.redact(batch["content"], are_chats=self.chat)
         detail, _ = redaction.redact(batch["detail"])
-        batch = _with_column(batch, "content", content)
-        return _with_column(batch, "detail", detail), counts
+        batch = documents.with_column(batch, "content", content)
+        return documents.with_column(batch, "detail", detail), counts
 
     def redact_other_columns(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, Array]:
         """A table's other columns may hold the same secrets as its text. They have no say in what is kept."""
@@ -52,7 +52,7 @@ class Screen:
         for name in documents.other_names(batch.schema):
             column, found = redaction.redact_values(batch[name])
             if found.any():
-                batch = _with_column(batch, name, column)
+                batch = documents.with_column(batch, name, column)
                 counts += found
         return batch, counts
 
@@ -77,12 +77,7 @@ def _drop_contaminated(batch: pa.RecordBatch, texts: Ragged, benchmarks: SavedSt
     found_places = places.take(to_arrow(found[is_contaminated]))
     details = pc.replace_with_mask(batch["detail"], to_arrow(is_contaminated), found_places)
     batch = documents.drop(batch, is_contaminated, "contaminated")
-    return _with_column(batch, "detail", details)
-
-
-def _with_column(batch: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
-    index = batch.schema.get_field_index(name)
-    return batch.set_column(index, batch.schema.field(index), column)
+    return documents.with_column(batch, "detail", details)
 
 
 @functools.lru_cache(maxsize=1)

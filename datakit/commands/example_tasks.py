@@ -66,11 +66,8 @@ class ExampleTasks:
         counts = {name: count for name, count in ledger.counts.items() if not name.startswith(_COUNTED_ONCE)}
         return Result(written, Account(counts, dropped=None))
 
-    def keep_loaded(self, encoder: Encoder, maker: Maker) -> None:
+    def keep_loaded(self, encoder: Encoder, maker: Maker, kind: Kind[Any]) -> None:
         """Let this process's tasks, and those of workers forked from it, use these."""
-        self._keep(encoder, maker, self.kind)
-
-    def _keep(self, encoder: Encoder, maker: Maker, kind: Kind[Any]) -> None:
         _encoders.clear()
         _encoders[self.tokenizer_checksum, self.engine] = encoder
         _makers.clear()
@@ -84,7 +81,7 @@ class ExampleTasks:
         maker = _makers.get((self.tokenizer_checksum, self.engine, repr(kind)))
         if maker is None:
             maker = kind.maker(encoder)
-            self._keep(encoder, maker, kind)
+            self.keep_loaded(encoder, maker, kind)
         return encoder, maker
 
     def _examples(self, portion: Portion, draw: int, ledger: Ledger) -> Iterator[tuple[str, Examples]]:

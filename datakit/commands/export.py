@@ -11,7 +11,7 @@ from datakit import storage
 from datakit.errors import DatakitError, UsageError
 from datakit.exporting.folder import Record, write_export
 from datakit.exporting.settings import ExportSettings
-from datakit.settings import build, resolve
+from datakit.settings import parse
 from datakit.shards.output import Output, open_output
 from datakit.sources.corpus import path_list
 
@@ -23,7 +23,7 @@ def export(folder: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:
 
     With `to="gguf"`, the folder is a model's, and the result has the `commands` that serve it.
     """
-    chosen = build(ExportSettings, resolve([ExportSettings], settings))
+    chosen = parse(ExportSettings, settings)
     if not chosen.to or not chosen.out:
         raise UsageError("An export needs --to megatron, padded, parquet or gguf, and --out with a folder to write.")
     folders = path_list([folder])

@@ -62,7 +62,7 @@ def make_examples(function: Callable[..., Any], sources: tuple[Paths, ...], give
         _warm_up(encoder, maker, portions)
         packer = _packer(run.out, kind, tokenizer) if settings.example.pack else None
         tasks = ExampleTasks(run.out, dropped_folder, kind, tokenizer_entry.checksum, encoder.engine, packer)
-        tasks.keep_loaded(encoder, maker)
+        tasks.keep_loaded(encoder, maker, kind)
         results = run.stage(command, tasks.plan(portions))
 
         accounts += [result.account for result in results]

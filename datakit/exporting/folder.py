@@ -18,10 +18,11 @@ from datakit.exporting.files import File, Plan
 from datakit.runtime.executors.local import cores
 from datakit.runtime.folder import clear_work, removing_if_empty
 from datakit.runtime.lock import is_lock_file, locked
+from datakit.runtime.ownership import refuse_a_file
 from datakit.shards.names import EXPORT_RECORD, WORK
+from datakit.wording import first_names
 
 _MOST_THREADS = 8
-_NAMES_SHOWN = 3
 
 
 class Record(msgspec.Struct):
@@ -57,12 +58,11 @@ def _write_if_needed(out: str, plan: Plan, record: Record, overwrite: bool) -> N
 
 def _is_needed(out: str, record: Record, overwrite: bool) -> bool:
     """False if this very export is there. Raises if the folder may not be written."""
-    if not storage.is_url(out) and os.path.lexists(out) and not os.path.isdir(out):
-        raise DatakitError(f"{out}: is a file, not a folder. Choose another --out.")
+    refuse_a_file(out)
     earlier = _saved_record(out)
     foreign = _foreign_files(out, earlier, record)
     if foreign:
-        listed = ", ".join(foreign[:_NAMES_SHOWN]) + (", ..." if len(foreign) > _NAMES_SHOWN else "")
+        listed = first_names(foreign)
         raise DatakitError(f"{out}: holds files that no export wrote ({listed}). Choose a new or empty --out.")
     if earlier is None or overwrite or not earlier.is_finished:
         return True

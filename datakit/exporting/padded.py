@@ -22,14 +22,9 @@ _TOKENS_A_BATCH = 1 << 18
 
 def plan(output: TokenOutput) -> Plan:
     data = [File(shard.file, functools.partial(_write, output, shard)) for shard in output.manifest.shards]
-    files = datasets_files(output, f"-padded-{output.manifest.seq_len}-{_pad_id(output)}")
+    files = datasets_files(output, f"-padded-{output.manifest.seq_len}-{output.manifest.tokenizer.padding_id}")
     entries = [text_file(name, json.dumps(value)) for name, value in files.items()]
     return Plan(data + tokenizer_files(output), entries)
-
-
-def _pad_id(output: TokenOutput) -> int:
-    tokenizer = output.manifest.tokenizer
-    return tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
 
 
 def _write(output: TokenOutput, shard: Shard, file: IO[bytes]) -> None:
@@ -39,7 +34,7 @@ def _write(output: TokenOutput, shard: Shard, file: IO[bytes]) -> None:
     with pa.ipc.new_stream(file, schema) as writer:
         for batch in batches(output, [shard]):
             for start in range(0, len(batch), step):
-                columns = _pad(batch[start : start + step], seq_len, _pad_id(output))
+                columns = _pad(batch[start : start + step], seq_len, output.manifest.tokenizer.padding_id)
                 writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
 
 

@@ -3,9 +3,8 @@
 import numpy as np
 
 from datakit.arrays.kernels import Array, kernel
+from datakit.arrays.utf8 import CARRIAGE_RETURN
 
-LF = ord("\n")
-CR = ord("\r")
 LAST_ASCII = 0x7F
 LOWER_CASE_BIT = 0x20
 # The least first byte of a character of each width.
@@ -41,7 +40,7 @@ def is_ascii_digit(byte: int) -> np.bool_:
 
 @kernel
 def is_ascii_space(byte: int) -> np.bool_:
-    return is_between(byte, _TAB, CR) | is_between(byte, _FILE_SEPARATOR, _SPACE)
+    return is_between(byte, _TAB, CARRIAGE_RETURN) | is_between(byte, _FILE_SEPARATOR, _SPACE)
 
 
 @kernel

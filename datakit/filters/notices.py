@@ -16,7 +16,8 @@ import numpy as np
 
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged
-from datakit.filters.characters import CR, LF, LOWER_CASE_BIT
+from datakit.arrays.utf8 import CARRIAGE_RETURN, LINE_FEED
+from datakit.filters.characters import LOWER_CASE_BIT
 
 _WORD = np.frombuffer(b"generated", np.uint8)
 _LONGEST_LINE = 400  # The rest of a longer line is not read.
@@ -118,7 +119,7 @@ def _heads_with_word(data: Array, offsets: Array, lines: int, word: Array) -> Ar
             if byte | LOWER_CASE_BIT == word[0]:
                 has_word |= _is_at(text, end, word)
             end += 1
-            if byte == LF or (byte == CR and (end == len(text) or text[end] != LF)):
+            if byte == LINE_FEED or (byte == CARRIAGE_RETURN and (end == len(text) or text[end] != LINE_FEED)):
                 line += 1
         if has_word:
             ends[document] = end

@@ -4,7 +4,8 @@ import numpy as np
 
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged
-from datakit.filters.characters import CR, LF, is_ascii_digit, is_ascii_space
+from datakit.arrays.utf8 import CARRIAGE_RETURN, LINE_FEED
+from datakit.filters.characters import is_ascii_digit, is_ascii_space
 
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _HASH_BASE = np.uint64(257)
@@ -57,7 +58,7 @@ def _repeats_more_than(share: float, data: Array, offsets: Array, lines: Array) 
                 continue
             start = at
             line_hash = np.uint64(0)
-            while at < size and text[at] != LF and text[at] != CR:
+            while at < size and text[at] != LINE_FEED and text[at] != CARRIAGE_RETURN:
                 line_hash = line_hash * _HASH_BASE + np.uint64(text[at])
                 at += _ONE
             if _add(seen, line_hash):

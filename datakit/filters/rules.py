@@ -30,7 +30,7 @@ def _without_excerpts(batch: pa.RecordBatch, mask: Array) -> pa.RecordBatch:
 
     detail = to_strings(from_texts(["Not quoted, since it may hold secrets."]))[0]
     details = pc.if_else(to_arrow(mask), detail, batch["detail"])
-    return batch.set_column(batch.schema.get_field_index("detail"), "detail", details)
+    return documents.with_column(batch, "detail", details)
 
 
 def text_failures(texts: Ragged, settings: FilterSettings) -> Failures:

@@ -7,10 +7,9 @@ import numpy as np
 
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged
+from datakit.arrays.utf8 import CARRIAGE_RETURN, LINE_FEED
 from datakit.filters.characters import (
-    CR,
     LAST_ASCII,
-    LF,
     TWO_BYTE_LEAD,
     decode,
     is_ascii_digit,
@@ -68,10 +67,10 @@ def _measure(data: Array, offsets: Array, is_alphanumeric: Array, is_space: Arra
         line_start = 0
         for i in range(len(text)):
             byte = text[i]
-            if is_between(byte, CR + 1, LAST_ASCII):
+            if is_between(byte, CARRIAGE_RETURN + 1, LAST_ASCII):
                 continue
-            if byte == LF or byte == CR:  # noqa: SIM109
-                ends_crlf = byte == LF and i > 0 and text[i - 1] == CR
+            if byte == LINE_FEED or byte == CARRIAGE_RETURN:  # noqa: SIM109
+                ends_crlf = byte == LINE_FEED and i > 0 and text[i - 1] == CARRIAGE_RETURN
                 lines += not ends_crlf
                 longest = max(longest, i - line_start)
                 line_start = i + 1
@@ -105,5 +104,5 @@ def _count_bytes(text: Array) -> tuple[int, int, int, int]:
         alphanumeric = np.int32(alphanumeric + (is_ascii_letter(byte) | is_ascii_digit(byte)))
         visible = np.int32(visible + ((byte <= LAST_ASCII) & ~is_ascii_space(byte)))
         continuations = np.int32(continuations + is_between(byte, LAST_ASCII + 1, TWO_BYTE_LEAD - 1))
-        endings = np.int32(endings + ((byte == LF) | (byte == CR)))
+        endings = np.int32(endings + ((byte == LINE_FEED) | (byte == CARRIAGE_RETURN)))
     return int(alphanumeric), int(visible), int(continuations), int(endings)

@@ -38,6 +38,8 @@ REPOSITORY_LAYOUTS = {
     "qwen": RepositoryLayout("<|repo_name|>", "<|file_sep|>", "\n", False),
 }
 
+PREFIX, MIDDLE, SUFFIX = range(3)  # The segments in the layout of one span.
+
 
 @dataclass(frozen=True)
 class Format:
@@ -86,7 +88,10 @@ class Format:
     @property
     def is_suffix_first(self) -> bool:
         layout = self.layout(self.psm, 1)
-        return layout.index(2) < layout.index(0)
+        return layout.index(SUFFIX) < layout.index(PREFIX)
+
+    def fits(self, vocab: Container[str]) -> bool:
+        return all(sentinel in vocab for sentinel in self.sentinels)
 
     def describe(self) -> dict[str, Any]:
         """JSON values from which `Format(**values)` builds it again."""
@@ -145,7 +150,7 @@ def default_format(vocab: Container[str], config: Mapping[str, Any], repo_level:
     """The one that the tokenizer's config names, as those saved by datakit do; else the first that its tokens fit."""
     candidates = [FORMATS[name] for name in (REPOSITORY_LAYOUTS if repo_level else FORMATS)]
     candidates.sort(key=lambda format: format.name != config.get("infill_format"))
-    fitting = (format for format in candidates if all(sentinel in vocab for sentinel in format.sentinels))
+    fitting = (format for format in candidates if format.fits(vocab))
     chosen = next(fitting, candidates[0])
     return at_repo_level(chosen) if repo_level else chosen
 
@@ -156,17 +161,13 @@ def editor_format(tokenizer: str, vocab: Container[str], config: Mapping[str, An
     A model that already infills in one keeps it. Any other learns the suffix-first order, in which the middle goes on
     from the prefix as in plain text, with the sentinels that its tokenizer has, or else with Qwen's.
     """
-
-    def fits(format: Format) -> bool:
-        return all(sentinel in vocab for sentinel in format.sentinels)
-
     own = default_format(vocab, config)
-    if "infill_format" not in config and "mellum" in tokenizer.lower() and fits(FORMATS["mellum"]):
+    if "infill_format" not in config and "mellum" in tokenizer.lower() and FORMATS["mellum"].fits(vocab):
         return FORMATS["mellum"]  # Only its name tells it from StarCoder.
-    if own.has_three_sentinels and fits(own):
+    if own.has_three_sentinels and own.fits(vocab):
         return own
     suffix_first = [format for format in FORMATS.values() if format.has_three_sentinels and format.is_suffix_first]
-    return next(filter(fits, suffix_first), FORMATS["qwen-suffix-first"])
+    return next((format for format in suffix_first if format.fits(vocab)), FORMATS["qwen-suffix-first"])
 
 
 def at_repo_level(format: Format) -> Format:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from datakit import storage
 from datakit.errors import UsageError
 from datakit.infilling import formats
-from datakit.infilling.formats import REPOSITORY_LAYOUTS, Format, Order
+from datakit.infilling.formats import MIDDLE, PREFIX, REPOSITORY_LAYOUTS, SUFFIX, Format, Order
 from datakit.infilling.repositories import arrange, path_line
 from datakit.infilling.requests import EDITOR_CONTEXT, RequestLayout, Snippet, as_served, request_layout
 from datakit.shards.names import MANIFEST, TOKENIZER
@@ -16,8 +16,6 @@ from datakit.tokenization import anatomy
 from datakit.tokenization.fetching import fetch
 from datakit.tokenization.reference import Reference
 from datakit.tokenization.tokenizer import Tokenizer, prepare, vocabulary
-
-_PREFIX, _MIDDLE, _SUFFIX = range(3)
 
 
 class Prompter:
@@ -59,10 +57,10 @@ class Prompter:
 
     def prompt(self, prefix: str, suffix: str, order: str = "psm") -> list[int]:
         layout = self.format.layout(self._order(order), 1)
-        before = layout[: layout.index(_MIDDLE)]
-        if _PREFIX not in before or _SUFFIX not in before:
+        before = layout[: layout.index(MIDDLE)]
+        if PREFIX not in before or SUFFIX not in before:
             raise UsageError(f"The format {self.format.name} writes the middle too early for a prompt. Move it last.")
-        texts = {_PREFIX: self.encode(prefix, follows_cut=False), _SUFFIX: self.encode(suffix)}
+        texts = {PREFIX: self.encode(prefix, follows_cut=False), SUFFIX: self.encode(suffix)}
         ids = self._bos()
         for item in before:
             ids += [self.tokenizer.vocab[item]] if isinstance(item, str) else texts[item]
@@ -97,7 +95,7 @@ class Prompter:
     def ending(self, order: str = "psm") -> list[int]:
         """The ids that follow the middle in training, up to end-of-text. The first tells that the model is done."""
         layout = self.format.layout(self._order(order), 1)
-        after = layout[layout.index(_MIDDLE) + 1 :]
+        after = layout[layout.index(MIDDLE) + 1 :]
         sentinels = [self.tokenizer.vocab[item] for item in after if isinstance(item, str)]
         return [*sentinels, self.tokenizer.eos_id]
 

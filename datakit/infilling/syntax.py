@@ -13,7 +13,7 @@ from datakit.arrays.kernels import Array
 from datakit.arrays.randomness import uniform
 from datakit.arrays.tokens import Tokens
 from datakit.infilling.choices import first_node_counter
-from datakit.infilling.grammars import GRAMMARS, parse_file
+from datakit.infilling.grammars import parse_file
 from datakit.infilling.parsing import is_small_error
 from datakit.infilling.settings import SYNTAX
 from datakit.infilling.spans import NO_CUT, choose_spans, lowest_cuts
@@ -27,10 +27,6 @@ _SHORTEST_LIMIT = 12  # The least of the limits that are drawn for a span's byte
 _DEEPEST = 64
 _RUN_SHARE = 0.5
 _BLOCK_BYTES = (1 << 18, 1 << 15, 1 << 12)
-
-
-def has_grammar(language: str | None) -> bool:
-    return language in GRAMMARS
 
 
 def parse(data: bytes, language: str | None, path: str | None = None) -> Tree | None:

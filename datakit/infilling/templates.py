@@ -2,16 +2,14 @@
 
 from collections.abc import Container
 
-from datakit.infilling.formats import Format
+from datakit.infilling.formats import MIDDLE, PREFIX, SUFFIX, Format
 from datakit.infilling.requests import FILE_LINE, PROJECT_LINE, REPOSITORY_SENTINELS, SEPARATOR_SENTINELS
-
-_PREFIX, _MIDDLE, _SUFFIX = range(3)
 
 
 def has_prompt(format: Format) -> bool:
     """Whether the prefix and the suffix both come before the middle."""
     layout = format.layout(format.psm, 1)
-    return layout.index(_MIDDLE) > max(layout.index(_PREFIX), layout.index(_SUFFIX))
+    return layout.index(MIDDLE) > max(layout.index(PREFIX), layout.index(SUFFIX))
 
 
 def prompt_template(format: Format, vocab: Container[str], is_editor: bool, prefix: str, suffix: str) -> str:
@@ -20,9 +18,9 @@ def prompt_template(format: Format, vocab: Container[str], is_editor: bool, pref
     if is_editor and format.has_three_sentinels:
         parts += [text + PROJECT_LINE for text in REPOSITORY_SENTINELS if text in vocab][:1]
         parts += [text + FILE_LINE for text in SEPARATOR_SENTINELS if text in vocab][:1]
-    marks = {_PREFIX: prefix, _SUFFIX: suffix}
+    marks = {PREFIX: prefix, SUFFIX: suffix}
     layout = format.layout(format.psm, 1)
-    for item in layout[: layout.index(_MIDDLE)]:
+    for item in layout[: layout.index(MIDDLE)]:
         parts.append(item if isinstance(item, str) else marks[item])
     return "".join(parts)
 
@@ -30,12 +28,12 @@ def prompt_template(format: Format, vocab: Container[str], is_editor: bool, pref
 def stop_sentinels(format: Format) -> list[str]:
     """The sentinel that follows the middle, if the format has one."""
     layout = format.layout(format.psm, 1)
-    following = layout[layout.index(_MIDDLE) + 1 :]
+    following = layout[layout.index(MIDDLE) + 1 :]
     return [item for item in following[:1] if isinstance(item, str)]
 
 
 def three_sentinels(format: Format) -> tuple[str, str, str]:
     """Those before the prefix, the suffix and the middle, in a format that `has_three_sentinels`."""
     layout = format.layout(format.psm, 1)
-    before = {segment: str(layout[layout.index(segment) - 1]) for segment in (_PREFIX, _SUFFIX, _MIDDLE)}
-    return before[_PREFIX], before[_SUFFIX], before[_MIDDLE]
+    before = {segment: str(layout[layout.index(segment) - 1]) for segment in (PREFIX, SUFFIX, MIDDLE)}
+    return before[PREFIX], before[SUFFIX], before[MIDDLE]

@@ -106,7 +106,7 @@ class ChatMaker:
                 details[i] = str(error)
         if any(reasons):
             for name, values in (("reason", reasons), ("detail", details)):
-                batch = batch.set_column(batch.schema.get_field_index(name), name, pa.array(values, pa.large_string()))
+                batch = documents.with_column(batch, name, pa.array(values, pa.large_string()))
         return batch, rendered
 
     def _truncated(self, ids: Ragged) -> Array:

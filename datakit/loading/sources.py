@@ -48,8 +48,7 @@ class Sources:
         self.draw_rows = offsets_of([size for sizes in draw_sizes for size in sizes])
         self._shard_rows = offsets_of([each.shard.rows for each in self.shards])
 
-        tokenizer = outputs[0].manifest.tokenizer
-        self._pad_id = tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
+        self._pad_id = outputs[0].manifest.tokenizer.padding_id
         self._cache = cache
         self._is_remote = np.array([storage.is_url(each.path) for each in self.shards])
         self._warn_of_a_small_cache()

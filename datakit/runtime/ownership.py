@@ -10,21 +10,23 @@ from datakit.runtime.lease import is_owner_file
 from datakit.runtime.lock import is_lock_file
 from datakit.shards.names import EXPORT_RECORD, WORK
 from datakit.shards.output import open_output
+from datakit.wording import first_names
 
-_CLUTTER = (".DS_Store", ".gitkeep", "lost+found")  # A folder with only these counts as empty.
-_NAMES_SHOWN = 3
+CLUTTER = (".DS_Store", ".gitkeep", "lost+found")  # A folder with only these counts as empty.
+
+
+def refuse_a_file(out: str) -> None:
+    if not storage.is_url(out) and os.path.lexists(out) and not os.path.isdir(out):
+        raise DatakitError(f"{out}: is a file, not a folder. Choose another --out.")
 
 
 def check_ownership(out: str) -> None:
     """Refuse a folder with someone else's files, with --overwrite too."""
-    if not storage.is_url(out) and os.path.lexists(out) and not os.path.isdir(out):
-        raise DatakitError(f"{out}: is a file, not a folder. Choose another --out.")
+    refuse_a_file(out)
     names = [name for name in storage.list_names(out) if not _is_negligible(out, name)]
     if not names or is_output(out):
         return
-    listed = ", ".join(names[:_NAMES_SHOWN])
-    if len(names) > _NAMES_SHOWN:
-        listed += ", ..."
+    listed = first_names(names)
     raise DatakitError(f"{out}: holds files that datakit did not write ({listed}). Choose a new or empty --out.")
 
 
@@ -59,7 +61,7 @@ def _is_negligible(out: str, name: str) -> bool:
     if name == WORK:
         work = storage.join(out, WORK)
         return not os.path.isfile(work) and all(map(is_lock_file, _names_in(work)))
-    return name in _CLUTTER or (name.startswith(IDENTITY) and name.endswith(storage.TEMPORARY))
+    return name in CLUTTER or (name.startswith(IDENTITY) and name.endswith(storage.TEMPORARY))
 
 
 def _names_in(path: str) -> list[str]:

@@ -58,6 +58,11 @@ class TokenizerEntry(msgspec.Struct, kw_only=True):
             if special_id is not None and not 0 <= special_id < self.vocab_size:
                 raise ValueError(f"the id {special_id} is outside the vocabulary")
 
+    @property
+    def padding_id(self) -> int:
+        """What fills a row to its length."""
+        return self.eos_id if self.pad_id is None else self.pad_id
+
 
 class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION

@@ -118,7 +118,7 @@ class Corpus:
         """Scan the inputs, and divide them into tasks."""
         self._check_where()
         if run.settings.executor != "local":
-            self._inputs = self._saved.shared(self._inputs, _absolute(run.scratch("tables")))
+            self._inputs = self._saved.shared(self._inputs, run.scratch("tables"))
         found, extra_types = self._scan(run)
         others = extras.named(extra_types, extras.OTHER)
         self.schema = pa.schema([*documents.SCHEMA, *others.values()])
@@ -140,7 +140,7 @@ class Corpus:
         """Each input's extents, and the types of the tables' extra columns."""
         planned = scanning.plan_scans(self._inputs)
         largest = scanning.largest_in_place(self._inputs)
-        spools = [_absolute(run.scratch("spool", f"{number}.arrows")) for number in range(len(planned))]
+        spools = [run.scratch("spool", f"{number}.arrows") for number in range(len(planned))]
         tasks = [
             Task(scanning.scan, (ranges, self._source, largest, spool), sum(len(part) for _, part in ranges))
             for ranges, spool in zip(planned, spools, strict=True)
@@ -221,7 +221,3 @@ def _check_outside(inputs: Sequence[Input], out: str) -> None:
     for input in inputs:
         if input.format != FILE and place(input.location).startswith(inside):
             raise UsageError(f"{input.location}: is both an input and inside --out. Choose another --out.")
-
-
-def _absolute(path: str) -> str:
-    return path if storage.is_url(path) else os.path.abspath(path)

@@ -52,10 +52,6 @@ class SourcePortion:
     others: dict[str, pa.Field] = field(default_factory=dict)
 
     @property
-    def schema(self) -> pa.Schema:
-        return pa.schema([*documents.SCHEMA, *self.others.values()])
-
-    @property
     def name(self) -> str:
         return f"{self.split}-{self.number}"
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from datakit import storage
 from datakit.chats import layouts
+from datakit.chats.values import Unusable
 from datakit.documents import MALFORMED
 from datakit.errors import DatakitError
 from datakit.sources import batches, columns, formats, streams, trees
@@ -50,7 +51,7 @@ def to_document(record: Any, number: int, chosen: Columns, settings: SourceSetti
 def _chat(record: Mapping[str, Any], settings: SourceSettings, padded: bool) -> str:
     try:
         return layouts.to_json(record, settings.column, padded)
-    except layouts.Unusable as error:
+    except Unusable as error:
         raise BadRecord(str(error), error.reason) from None
 
 

@@ -200,7 +200,7 @@ def _with_scripts(batch: pa.RecordBatch) -> pa.RecordBatch:
         held.append(document)
     arrays = batches.to_columns(held)
     for name in ("content", "language", "reason", "detail"):
-        batch = batch.set_column(batch.schema.get_field_index(name), name, arrays[name])
+        batch = documents.with_column(batch, name, arrays[name])
     return batch
 
 

@@ -78,10 +78,11 @@ def repository_of(path: str, repositories: set[str]) -> str:
 
 def _tracked_among_ignored(tree: Tree, listing: Listing, out: str) -> list[str]:
     """A .gitignore has no say over the files that Git tracks."""
+    outer = tree.enclosing_repository()
     by_repository: dict[str, list[str]] = {}
     for path in listing.ignored:
         inner = repository_of(path, listing.repositories)
-        by_repository.setdefault(tree.root + inner if inner else tree.enclosing_repository(), []).append(path)
+        by_repository.setdefault(tree.root + inner if inner else outer, []).append(path)
     found = set()
     for top, ignored in by_repository.items():
         try:

@@ -50,7 +50,7 @@ class Where:
             env=os.environ | {"POLARS_MAX_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is not for it. It ends with its input.
         )
-        self.close = weakref.finalize(self, _end, self._process, os.getpid())
+        weakref.finalize(self, _end, self._process, os.getpid())
 
     def _ask(self, request: Any) -> tuple[Any, str | None]:
         try:

@@ -9,7 +9,7 @@ import numpy as np
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import from_texts
 from datakit.errors import UsageError
-from datakit.infilling.formats import Format
+from datakit.infilling.formats import MIDDLE, PREFIX, SUFFIX, Format
 from datakit.infilling.related import cut_chunks
 from datakit.infilling.requests import UNNAMED_SNIPPET, RequestLayout, as_served
 from datakit.infilling.undoing import Reading, Stretch
@@ -20,8 +20,6 @@ from datakit.kinds.infill import InfillUndoer, has_sound_labels
 from datakit.kinds.settings import InfillCommand
 from datakit.shards.examples import Example
 from datakit.tokenization.tokenizer import Tokenizer
-
-_PREFIX, _MIDDLE, _SUFFIX = range(3)
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class EditorUndoer(InfillUndoer):
         snippets = self._snippets(ids[:stop], start, layout)
         if reading is None or snippets is None or not reading.infilled:
             return None
-        if reading.stretches[-1].segments[-1] != _SUFFIX:  # It has several spans.
+        if reading.stretches[-1].segments[-1] != SUFFIX:  # It has several spans.
             return None
         return EditorReading(reading.stretches, True, layout, snippets)
 
@@ -104,10 +102,10 @@ class EditorUndoer(InfillUndoer):
     def _own_text(self, ids: Array, stretch: Stretch, layout: RequestLayout) -> bytes:
         """Without the spaces that the server adds."""
         text = self.spell(ids[stretch.start : stretch.stop])
-        if stretch.segments == [_MIDDLE]:
+        if stretch.segments == [MIDDLE]:
             return text
         text = self._without_space(text)
-        if stretch.segments == [_PREFIX] and layout.is_llama_cpp and b"\n" in text:
+        if stretch.segments == [PREFIX] and layout.is_llama_cpp and b"\n" in text:
             lines, newline, line = text.rpartition(b"\n")
             return lines + newline + self._without_space(line)
         return text

@@ -114,7 +114,7 @@ def _screen(batch: pa.RecordBatch, settings: InfillCommand, ledger: Ledger) -> p
 def _with_names(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Each document with a repository and a path."""
     for name, values in zip(("repository", "path"), repositories_and_paths(batch), strict=True):
-        batch = batch.set_column(batch.schema.get_field_index(name), name, strings(values))
+        batch = documents.with_column(batch, name, strings(values))
     return batch
 
 
