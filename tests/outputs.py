@@ -38,6 +38,19 @@ def shard_bytes(out):
     return {str(file.relative_to(out)): file.read_bytes() for file in sorted(Path(out).glob("*/data-*"))}
 
 
+def edit_manifest(folder, change):
+    path = Path(folder, "manifest.json")
+    manifest = json.loads(path.read_text())
+    change(manifest)
+    path.write_text(json.dumps(manifest))
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
 def command(*words, cwd=None, env=None, stdin=None):
     words = [sys.executable, "-m", "datakit.cli", *map(str, words)]
     return subprocess.run(words, cwd=cwd, env=env, input=stdin, capture_output=True, text=True, check=False)

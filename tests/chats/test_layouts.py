@@ -5,8 +5,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from datakit.chats.layouts import Unusable, find_columns, to_json
+from datakit.chats.layouts import find_columns, to_json
 from datakit.chats.strings import chat_text, rewrite
+from datakit.chats.values import Unusable
 from tests.chats import generated
 
 

@@ -13,9 +13,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from datakit.chats.audit import wrong_label
 from datakit.chats.labels import encode_chats
-from datakit.chats.layouts import Unusable, to_json
+from datakit.chats.layouts import to_json
 from datakit.chats.rendering import Renderer
 from datakit.chats.templates import Template
+from datakit.chats.values import Unusable
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import Tokenizer
 from tests.chats import generated

@@ -1,6 +1,5 @@
 """Damage to any file of an output stops `pack`, `export` and the Loader by name, or has no effect on them."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 
 import datakit
 from tests import tokenizers as small
-from tests.outputs import jsonl
+from tests.outputs import edit_manifest, jsonl
 
 READERS = {
     "pack": lambda: datakit.pack("in", out="out", workers=1),
@@ -50,9 +49,7 @@ def copy(sound, tmp_path, monkeypatch):
 
 
 def damage_manifest(damage):
-    manifest = json.loads(Path("in/manifest.json").read_text())
-    MANIFEST_DAMAGE[damage](manifest)
-    Path("in/manifest.json").write_text(json.dumps(manifest))
+    edit_manifest("in", MANIFEST_DAMAGE[damage])
 
 
 @pytest.mark.parametrize("damage", FILE_DAMAGE)

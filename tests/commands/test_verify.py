@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pyarrow as pa
@@ -7,7 +6,7 @@ import pytest
 import datakit
 from datakit.shards.files import write_shard
 from tests import tokenizers as small
-from tests.outputs import command, jsonl
+from tests.outputs import command, edit_manifest, flip_a_bit, jsonl
 
 TEXTS = [small.CODE[: 500 * n] for n in range(12)]
 SHARD = "train/data-00000.arrow"
@@ -26,12 +25,6 @@ def out(made, tmp_path):
     return shutil.copytree(made, tmp_path / "out")
 
 
-def edit_manifest(out, change):
-    manifest = json.loads((out / "manifest.json").read_text())
-    change(manifest)
-    (out / "manifest.json").write_text(json.dumps(manifest))
-
-
 def edit_rows(out, change):
     """Rewrite the shard with a correct checksum, as a faulty writer would have."""
     table = pa.ipc.open_stream((out / SHARD).read_bytes()).read_all()
@@ -41,18 +34,12 @@ def edit_rows(out, change):
     edit_manifest(out, lambda manifest: manifest["shards"][0].update(bytes=shard.bytes, checksum=shard.checksum))
 
 
-def flip(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
-
-
 def set_id(place, value):
     return lambda out: edit_rows(out, lambda rows: rows[0]["input_ids"].__setitem__(place, value))
 
 
 DAMAGE = {
-    "flipped byte": (lambda out: flip(out / SHARD), f"{SHARD}: its checksum"),
+    "flipped byte": (lambda out: flip_a_bit(out / SHARD), f"{SHARD}: its checksum"),
     "truncated": (lambda out: (out / SHARD).write_bytes((out / SHARD).read_bytes()[:-8]), f"{SHARD}: has .* bytes"),
     "missing": (lambda out: (out / SHARD).unlink(), f"{SHARD}: this shard is missing"),
     "stray": (lambda out: shutil.copy(out / SHARD, out / "train/data-00009.arrow"), "data-00009.arrow: .* not list"),
@@ -109,6 +96,6 @@ def test_sources_that_differ_are_named(texts, message, made, tmp_path):
 def test_the_command_takes_sources_that_have_moved_and_fails_with_status_1(out, tmp_path):
     result = command("verify", out, "--source", jsonl(tmp_path / "d.jsonl", TEXTS))
     assert (result.returncode, "All 11 kept documents" in result.stdout) == (0, True)
-    flip(out / SHARD)
+    flip_a_bit(out / SHARD)
     result = command("verify", out)
     assert (result.returncode, SHARD in result.stderr, "Traceback" in result.stderr) == (1, True, False)

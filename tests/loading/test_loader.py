@@ -23,6 +23,7 @@ from datakit.loading import sources
 from datakit.loading.loader import locate_batch
 from datakit.shards.files import read_shard, write_shard
 from tests.loading.support import numbered, numbers, write_output
+from tests.outputs import edit_manifest
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,13 +39,6 @@ def take(batches, count):
 
 def steps(loader, *span):
     return numbers(map(loader.batch, range(*span)))
-
-
-def edit_manifest(folder, change):
-    path = Path(folder, "manifest.json")
-    manifest = json.loads(path.read_text())
-    change(manifest)
-    path.write_text(json.dumps(manifest))
 
 
 @given(st.data(), st.sampled_from([65_536, 100_000, 2**32]), st.sampled_from(["packed", "examples"]), st.booleans())

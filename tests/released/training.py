@@ -1,14 +1,14 @@
 """One tiny run for each trainer, started as a user starts it, in a folder that `write_inputs` filled."""
 
-import hashlib
-import importlib.metadata
+import contextlib
 import json
 import os
-import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
+
+from tests.deepspeed_kernels import deepspeed_variables
 
 ROOT = Path(__file__).parents[2]
 SAVED_STEP = 2
@@ -24,7 +24,10 @@ def train(trainer, ranks, *more_flags):
     python = ROOT / ".venv-tpu/bin/python" if trainer == "tpu" else Path(sys.executable)
     launcher = _torchrun(ranks) if ranks > 1 else []
     command = [python, *launcher, "-m", f"datakit.trainers.{trainer}", *FLAGS, *more_flags]
-    result = subprocess.run(command, env=_environment(python), capture_output=True, text=True, check=False)
+    with deepspeed_variables() if trainer == "zero" else contextlib.nullcontext({}) as variables:
+        result = subprocess.run(
+            command, env=_environment(python) | variables, capture_output=True, text=True, check=False
+        )
     assert result.returncode == 0, result.stdout + result.stderr
     return [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
 
@@ -44,15 +47,6 @@ def _environment(python):
         "LD_PRELOAD": str(loopback),
         "PATH": os.pathsep.join([str(python.parent), os.environ["PATH"]]),
         "CUDA_VISIBLE_DEVICES": "",
-        "DS_ACCELERATOR": "cpu",
-        "TORCH_EXTENSIONS_DIR": str(_deepspeed_kernels()),
         "XLA_FLAGS": "--xla_backend_optimization_level=0",
         "COMPILE_FUNC_DIR": str(Path("compiled").resolve()),
     }
-
-
-def _deepspeed_kernels():
-    """They take a minute to compile, so they are kept where the tests of `zero` keep them."""
-    cpu = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[0]
-    key = " ".join([cpu, *map(importlib.metadata.version, ("torch", "deepspeed"))])
-    return Path.home() / ".cache/datakit-tests" / f"torch-extensions-{hashlib.sha256(key.encode()).hexdigest()[:16]}"

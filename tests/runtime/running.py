@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import tokenizers
 
 import datakit
@@ -195,3 +196,12 @@ def finished(words, **options):
         stderr = process.communicate(timeout=TIMEOUT)[1]
     assert "Traceback" not in stderr, stderr
     return process.returncode, stderr
+
+
+def run_all_but_the_manifest(work, *arguments, **settings):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("datakit.runtime.run.write_manifest", interrupt)
+        work.run(*arguments, **settings)

@@ -57,11 +57,6 @@ def launch(work, tmp_path_factory):
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
 def stall(tmp_path):
     stall = Stall(tmp_path)
     stall.begin()

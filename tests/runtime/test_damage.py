@@ -12,15 +12,18 @@ from datakit.runtime.identity import Identity
 from datakit.runtime.tasks import Task
 from datakit.shards.output import open_output
 from datakit.shards.side_files import check_side_files
-from tests.runtime.running import Workload, differences, documents, receipts, run_stages, snapshot
+from tests.outputs import edit_manifest, flip_a_bit
+from tests.runtime.running import (
+    Workload,
+    differences,
+    documents,
+    receipts,
+    run_all_but_the_manifest,
+    run_stages,
+    snapshot,
+)
 
 RELEASED = Path(__file__).parents[1] / "fixtures/v1"
-
-
-def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
 
 
 def cut_short(path):
@@ -37,20 +40,6 @@ DAMAGES = [Path.unlink, cut_short, flip_a_bit, garble]
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
     return Workload(tmp_path_factory.mktemp("work"), 40, task_bytes=60_000)
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-def run_all_but_the_manifest(work, *arguments, **settings):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("datakit.runtime.run.write_manifest", interrupt)
-        work.run(*arguments, **settings)
 
 
 def one_file_of_each_kind(folder):
@@ -175,9 +164,7 @@ def test_side_files_of_the_first_release_are_checked_without_checksums(out, kind
 )
 def test_an_absurd_manifest_is_called_damaged(work, out, change):
     shutil.copytree(work.reference("pack"), out)
-    manifest = json.loads((out / "manifest.json").read_text())
-    change(manifest)
-    (out / "manifest.json").write_text(json.dumps(manifest))
+    edit_manifest(out, change)
     with pytest.raises(DatakitError, match=r"manifest\.json: damaged"):
         work.run("pack", out)
 

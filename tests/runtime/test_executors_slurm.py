@@ -46,11 +46,6 @@ def stall(slurm, tmp_path, monkeypatch):  # noqa: F811
     stall.end()
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def name_of(out):
     [folder] = (out / ".datakit/slurm").iterdir()
     return folder.name

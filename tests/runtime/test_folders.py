@@ -15,7 +15,15 @@ from datakit import DatakitError, storage
 from datakit.runtime import lease, lock
 from datakit.runtime.run import temporary_run
 from datakit.runtime.tasks import Task
-from tests.runtime.running import Workload, differences, receipts, run_stages, snapshot, stamps
+from tests.runtime.running import (
+    Workload,
+    differences,
+    receipts,
+    run_all_but_the_manifest,
+    run_stages,
+    snapshot,
+    stamps,
+)
 
 
 @pytest.fixture(scope="module")
@@ -23,25 +31,14 @@ def work(tmp_path_factory):
     return Workload(tmp_path_factory.mktemp("work"), 40, task_bytes=50_000)
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 @pytest.fixture(params=["finished", "unfinished"])
-def earlier(request, work, out, monkeypatch):
+def earlier(request, work, out):
     """An `infill` run of a copy of the sources, which is returned."""
     sources = shutil.copytree(work.sources, out.parent / "sources")
     if request.param == "finished":
         work.run("infill", out, sources)
-        return sources
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("datakit.runtime.run.write_manifest", interrupt)
-        work.run("infill", out, sources)
+    else:
+        run_all_but_the_manifest(work, "infill", out, sources)
     return sources
 
 

@@ -9,13 +9,14 @@ import msgspec
 
 from datakit import storage
 from datakit.errors import DatakitError, UsageError
+from datakit.runtime.ownership import CLUTTER, refuse_a_file
 from datakit.trainers.core import checkpoints
 from datakit.trainers.core.folder import lock_folder
 
 _RECORD = "adapt.json"
 _LOCK = ".adapt.lock"
 _IGNORE = ".gitignore"
-_CLUTTER = (".DS_Store", ".gitkeep", "lost+found", _LOCK)
+_CLUTTER = (*CLUTTER, _LOCK)
 _OF_THE_TRAINER = ("final", "adapter", "checkpoints", "tensorboard", "metrics.jsonl", "train.log", "run.json", ".lock")
 
 
@@ -58,8 +59,7 @@ class AdaptFolder:
 
     def read_record(self) -> Record | None:
         """None for a new or empty folder. Refuses one with someone else's files."""
-        if os.path.lexists(self.path) and not os.path.isdir(self.path):
-            raise DatakitError(f"{self.path}: is a file, not a folder. Choose another --out.")
+        refuse_a_file(self.path)
         names = [name for name in storage.list_names(self.path) if not name.endswith(storage.TEMPORARY)]
         foreign = [name for name in names if name not in _CLUTTER]
         if not foreign:

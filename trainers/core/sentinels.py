@@ -1,11 +1,10 @@
 """The special tokens that give the data's examples their structure. LoRA trains their embeddings."""
 
-from tokenizers import Tokenizer
-
 from datakit import storage
 from datakit.infilling.formats import Format
 from datakit.shards.names import TOKENIZER
 from datakit.shards.output import TokenOutput
+from datakit.trainers.core.vocabulary import data_tokenizer
 
 
 def sentinel_ids(data: TokenOutput) -> tuple[int, ...]:
@@ -14,7 +13,7 @@ def sentinel_ids(data: TokenOutput) -> tuple[int, ...]:
     Tokens that the model's vocabulary already had count too: a base model often has them, and never saw them.
     """
     manifest = data.manifest
-    tokenizer = Tokenizer.from_buffer(storage.read_bytes(data.path(TOKENIZER, "tokenizer.json")))
+    tokenizer = data_tokenizer(data)
     texts = set(manifest.tokenizer.added)
     for values in manifest.formats:
         texts.update(Format(**values).sentinels)

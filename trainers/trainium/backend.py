@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from datakit import storage
 from datakit.loading.sources import Batch
@@ -23,15 +22,6 @@ from datakit.trainers.trainium import weights
 from datakit.trainers.trainium.boxes import Piece, Stored, rank_file, write_boxes
 from datakit.trainers.trainium.llama import Layout, SplitLlama
 from datakit.trainers.trainium.settings import TrainiumSettings
-
-
-def start_process_group(backend: str) -> None:
-    if dist.is_initialized():  # An earlier run in this process has failed.
-        return
-    if "RANK" in os.environ:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
 
 class SplitBackend(TorchBackend):

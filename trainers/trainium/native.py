@@ -19,8 +19,8 @@ from datakit import storage
 from datakit.shards.schema import IGNORED
 from datakit.trainers.core.blueprint import Blueprint
 from datakit.trainers.core.reporting import log
-from datakit.trainers.pytorch.backend import DTYPES, Tensors, reading, writing
-from datakit.trainers.trainium.backend import SplitBackend, start_process_group
+from datakit.trainers.pytorch.backend import DTYPES, Tensors, join_ranks, reading, writing
+from datakit.trainers.trainium.backend import SplitBackend
 from datakit.trainers.trainium.boxes import Box, Piece, Stored, rank_file, whole, write_boxes
 from datakit.trainers.trainium.llama import COLUMN_PARALLEL, ROW_PARALLEL, share
 from datakit.trainers.trainium.settings import TrainiumSettings
@@ -61,7 +61,7 @@ class NativeBackend(SplitBackend):
             torch.cuda.set_device(device)
         else:
             device = torch.device("cpu")
-        start_process_group(_PROCESS_GROUPS[device.type])
+        join_ranks(_PROCESS_GROUPS[device.type])
         super().__init__(settings, device)
         mesh = init_device_mesh(
             device.type, (self.data_size, settings.tensor_parallel), mesh_dim_names=("data", "tensor")

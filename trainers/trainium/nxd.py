@@ -13,8 +13,8 @@ from datakit import storage
 from datakit.errors import DatakitError
 from datakit.shards.schema import IGNORED
 from datakit.trainers.core.blueprint import Blueprint
-from datakit.trainers.pytorch.backend import DTYPES, reading, writing
-from datakit.trainers.trainium.backend import SplitBackend, start_process_group
+from datakit.trainers.pytorch.backend import DTYPES, join_ranks, reading, writing
+from datakit.trainers.trainium.backend import SplitBackend
 from datakit.trainers.trainium.llama import COLUMN_PARALLEL, ROW_PARALLEL
 from datakit.trainers.trainium.settings import TrainiumSettings
 from datakit.wording import first_line
@@ -56,7 +56,7 @@ class NxdBackend(SplitBackend):
         self.nxd = _import_library()
         self.xla = sys.modules["torch_xla"]
         self.layers = self.nxd.parallel_layers
-        start_process_group("xla")
+        join_ranks("xla")
         super().__init__(settings, self.xla.device())
         self.device_name = f"xla ({self.xla.runtime.device_type()})"
         self.layers.initialize_model_parallel(settings.tensor_parallel)

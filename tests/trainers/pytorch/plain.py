@@ -57,7 +57,7 @@ def with_peft(model, sentinels=None):
     return peft.get_peft_model(model, config)
 
 
-def plain_loop(model, *stages, router_weight=0.0):
+def plain_loop(model, *stages):
     """Train on each stage (data, steps) in turn, with one optimizer. Returns the last stage's metrics."""
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     groups = [{"params": [p], "weight_decay": SETTINGS["weight_decay"] * (p.ndim > 1)} for p in trained]
@@ -66,7 +66,7 @@ def plain_loop(model, *stages, router_weight=0.0):
         loader = Loader(data, global_batch_size=SETTINGS["global_batch_size"], seed=SETTINGS["seed"])
         lines = []
         for step in range(1, steps + 1):
-            loss = _backward(model, loader.batch(step - 1), router_weight)
+            loss = _backward(model, loader.batch(step - 1))
             norm = torch.nn.utils.clip_grad_norm_(trained, SETTINGS["max_grad_norm"])
             optimizer.step()
             optimizer.zero_grad()
@@ -74,8 +74,9 @@ def plain_loop(model, *stages, router_weight=0.0):
     return lines
 
 
-def _backward(model, batch, router_weight):
+def _backward(model, batch):
     """Returns the mean cross-entropy."""
+    router_weight = getattr(model.config, "router_aux_loss_coef", 0)
     total = int((batch["labels"] != -100).sum())
     mean = 0.0
     for ids, labels, segments in zip(batch["input_ids"], batch["labels"], batch["segment_ids"], strict=True):

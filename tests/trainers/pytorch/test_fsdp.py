@@ -48,11 +48,10 @@ def runs(tiny, tmp_path_factory):
 def test_two_ranks_give_the_plain_losses_and_weights(runs, name):
     run = runs[name]
     plain = load(run["model"])
-    router_weight = getattr(plain.config, "router_aux_loss_coef", 0)
     if "lora_rank" in run:
         plain = with_peft(plain, [0, VOCAB, VOCAB + 1])
     lines = metrics(run["out"])
-    assert_same(lines, plain_loop(plain, (run["data"], 4), router_weight=router_weight), 1e-4)
+    assert_same(lines, plain_loop(plain, (run["data"], 4)), 1e-4)
     assert lines[-1]["eval_loss"] == pytest.approx(validation_loss(run["out"] / "final", run["data"]), abs=1e-4)
     assert "Attention runs over each example alone" in (run["out"] / "train.log").read_text()
 

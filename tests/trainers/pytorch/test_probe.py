@@ -37,8 +37,7 @@ def test_a_model_runs_in_the_fastest_way_that_is_right(tiny, tmp_path, architect
     model = make(tmp_path / "model", architecture, **changes)
     train_with(Watched, data=tiny["data"], model=model, out=tmp_path, micro_batch_size=3, **STEADY)
     plain = load(model)
-    router_weight = getattr(plain.config, "router_aux_loss_coef", 0)
-    assert_same(metrics(tmp_path), plain_loop(plain, (tiny["data"], 4), router_weight=router_weight), 1e-4)
+    assert_same(metrics(tmp_path), plain_loop(plain, (tiny["data"], 4)), 1e-4)
     assert found == [(layout, fuses_head)]
 
 
@@ -65,8 +64,7 @@ def test_compiled_layers_work_with_a_router_lora_and_sharding(tiny, tmp_path, ar
     with torch.compiler.set_stance(force_backend="eager"):
         lines = train_here(data=tiny["data"], model=model, out=tmp_path, **settings)
     plain = with_peft(load(model)) if lora_rank else load(model)
-    router_weight = getattr(plain.config, "router_aux_loss_coef", 0)
-    assert_same(lines, plain_loop(plain, (tiny["data"], 4), router_weight=router_weight), 1e-4)
+    assert_same(lines, plain_loop(plain, (tiny["data"], 4)), 1e-4)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])

@@ -89,7 +89,7 @@ def test_stages_precisions_and_other_models_in_one_launch(tiny, tmp_path, env):
     for name, run in runs.items():
         plain = load(run["model"])
         stages = [(tiny["data"], 4), (other, 4)] if name == "second" else [(tiny["data"], 4)]
-        wanted = plain_loop(plain, *stages, router_weight=getattr(plain.config, "router_aux_loss_coef", 0))
+        wanted = plain_loop(plain, *stages)
         assert_same(metrics(run["out"]), wanted, 0.03 if name == "bf16" else 1e-4)
         saved = zero.read_weights(str(run["out"] / checkpoint))
         torch.testing.assert_close(saved, load(run["out"] / "final").state_dict(), rtol=0.01, atol=1e-6)
