@@ -22,6 +22,7 @@ class Tokens(NamedTuple):
     starts: NDArray[np.int32]  # Where each token starts in `texts.values`, and then the end.
     changed: NDArray[np.bool_]  # The tokenizer normalized the document, or has no id for one of its characters.
     walls: NDArray[np.bool_]
+    piece_walls: NDArray[np.bool_]  # Those at which a piece prefers to end.
     leading_space: bool  # The tokenizer puts an implicit space before a document.
 
     def discard_before(self, token: int) -> None:

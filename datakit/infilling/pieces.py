@@ -78,6 +78,7 @@ def _split(tokens: Tokens, keys: Array, wanted: Array, rules: Rules, pieces: Arr
     """
     data = tokens.texts.values
     starts = tokens.starts
+    walls = tokens.piece_walls
     orders = rules.sentinels.shape[0]
     most_spans = rules.sentinels.shape[1] - 1
     count = 0
@@ -99,10 +100,10 @@ def _split(tokens: Tokens, keys: Array, wanted: Array, rules: Rules, pieces: Arr
                 order = draw_order(key, rules.spm_rate) if orders > 1 else PSM
                 margin = 0 if mode == TOKEN else SPAN_MARGIN * spans
                 limit = first + rules.room - rules.sentinels[order, spans] - margin
-                stop = last if last <= limit else find_end(data, starts, tokens.walls, first, limit, rules.prefer_walls)
+                stop = last if last <= limit else find_end(data, starts, walls, first, limit, rules.prefer_walls)
             if stop == first:
                 spans = 0
-                stop = _plain_end(data, starts, tokens.walls, rules, first, last)
+                stop = _plain_end(data, starts, walls, rules, first, last)
             if stop == first < last:
                 stuck[document] = True
                 count -= number

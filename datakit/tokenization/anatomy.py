@@ -1,13 +1,10 @@
-"""What a tokenizer.json implies: the bytes that each id spells, an implicit leading space, and its walls."""
+"""What a tokenizer.json implies: the bytes that each id spells, and an implicit leading space."""
 
 import re
-import string
 
 import numpy as np
-from numpy.typing import NDArray
 
 from datakit.arrays.ragged import Ragged, from_texts, offsets_of, read_only, replace_items
-from datakit.arrays.utf8 import FIRST_NON_ASCII
 from datakit.tokenization.tokenizer import Json, Tokenizer
 
 SPACE_MARK = "▁"
@@ -123,40 +120,3 @@ def _without_leading_space(step: Json, removes_spaces: bool) -> Json:
     if step.get("prepend_scheme", old_style_scheme) == "never":
         return step
     return {key: value for key, value in step.items() if key != "add_prefix_space"} | {"prepend_scheme": "never"}
-
-
-def no_walls() -> NDArray[np.bool_]:
-    return np.zeros((256, 256), bool)
-
-
-def find_walls(spec: Json, spelled: Ragged) -> NDArray[np.bool_]:
-    """`Tokens.walls` for a config that the guard knows. Walls stand only between ASCII bytes."""
-    if is_byte_level(spec):
-        walls = _pattern_walls(gpt2_pattern=steps(spec["pre_tokenizer"])[-1].get("use_regex", True))
-        unbreakable = from_texts(token["content"] for token in spec["added_tokens"] if not token["special"])
-    else:
-        # There is no split pattern, but no merge can cross two bytes that are neighbours in no token.
-        walls = no_walls()
-        walls[:FIRST_NON_ASCII, :FIRST_NON_ASCII] = True
-        unbreakable = spelled
-    is_inside_token = np.ones(len(unbreakable.values) + 1, bool)
-    is_inside_token[unbreakable.offsets] = False
-    places = np.flatnonzero(is_inside_token)
-    walls[unbreakable.values[places - 1], unbreakable.values[places]] = False
-    return walls
-
-
-def _pattern_walls(gpt2_pattern: bool) -> NDArray[np.bool_]:
-    """Where the known split patterns always end a word, and look neither behind nor across."""
-    letters = list(string.ascii_letters.encode())
-    digits = list(string.digits.encode())
-    signs = list(string.punctuation.encode())
-    spaces = list(string.whitespace.encode())
-    walls = no_walls()
-    walls[np.ix_(letters, digits + signs + spaces)] = True
-    walls[np.ix_(digits, letters + signs + spaces)] = True
-    walls[np.ix_(signs, [*digits, ord(" ")])] = True
-    if gpt2_pattern:  # It joins a sign to nothing else, but for contractions.
-        walls[np.ix_(signs, letters + spaces)] = True
-        walls[ord("'"), letters] = False
-    return walls

@@ -1,6 +1,7 @@
 """A tokenizer with its engine chosen: the object that the stages tokenize with."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,17 +13,22 @@ from datakit.arrays.ragged import Ragged, RaggedBuilder, from_texts, replace_ite
 from datakit.arrays.tokens import Tokens
 from datakit.arrays.utf8 import FIRST_NON_ASCII, LONGEST_CHARACTER, starts_character
 from datakit.errors import DatakitError
-from datakit.tokenization import anatomy, guard
+from datakit.tokenization import anatomy, guard, schemes
 from datakit.tokenization.fast import Gigatoken
 from datakit.tokenization.placing import misspelled, place_tokens
 from datakit.tokenization.reference import Reference
 from datakit.tokenization.tokenizer import Tokenizer
 from datakit.tokenization.windows import Engine, encode_any_length, encode_in_windows
+from datakit.tokenization.word_cache import WordCache
 from datakit.wording import first_line
 
 _SAMPLE_BYTES = 1024
 _SAMPLES_BEFORE_RUN = 16
 _SAMPLES_PER_TASK = 2
+_FAST_ENGINES: dict[str, Callable[[Tokenizer, Array], Engine]] = {
+    schemes.GIGATOKEN: Gigatoken,
+    schemes.WORD_CACHE: WordCache,
+}
 _AT_A_TIME = 1 << 20  # Ids or bytes, for steps that need many times their size in memory.
 
 
@@ -44,40 +50,42 @@ class Encoder:
         self._widths = None if self.spellings is None else self.spellings.lengths.astype(np.int32)
 
         unknown = guard.unknown_part(tokenizer.spec)
-        self.walls = anatomy.no_walls()
+        self.walls = schemes.no_walls()
         if not unknown and self.spellings is not None:
-            self.walls = anatomy.find_walls(tokenizer.spec, self.spellings)
+            self.walls = schemes.find_walls(tokenizer.spec, self.spellings)
+        scheme = schemes.scheme_of(tokenizer.spec)
+        self._piece_walls = schemes.no_walls() if scheme and not scheme.ends_pieces else self.walls
         # Only in texts with a byte from this one up can a normalizer make a change that keeps the length.
         self._least_changeable_byte = None
         if unknown:
             self._least_changeable_byte = 0
-        elif anatomy.is_byte_level(tokenizer.spec) and tokenizer.spec["normalizer"]:  # Then it is NFC.
+        elif anatomy.is_byte_level(tokenizer.spec) and anatomy.steps(tokenizer.spec["normalizer"]):  # Then it is NFC.
             self._least_changeable_byte = FIRST_NON_ASCII
 
         self._reference = Reference(tokenizer)
         self._reference_after_cut = Reference(self._after_cut) if self.leading_space else self._reference
-        self._use_reference(f"gigatoken is not known to be exact with {unknown}" if unknown else "as asked")
+        self._use_reference(f"a faster engine is not known to be exact with {unknown}" if unknown else "as asked")
         if engine == "auto" and not unknown:
-            self._try_gigatoken()
+            self._try_engine(scheme.engine if scheme else schemes.GIGATOKEN)
 
     def _use_reference(self, reason: str) -> None:
         self._engines = _Engines(self._reference, self._reference_after_cut)
         self.engine = "tokenizers"
         self.reason = reason
 
-    def _try_gigatoken(self) -> None:
+    def _try_engine(self, name: str) -> None:
         try:
-            after_cut = Gigatoken(self._after_cut, self.walls)
+            after_cut = _FAST_ENGINES[name](self._after_cut, self.walls)
             # Without walls it divides no text, whose parts would each get a leading space.
-            at_start = Gigatoken(self.tokenizer, anatomy.no_walls()) if self.leading_space else after_cut
+            at_start = Gigatoken(self.tokenizer, schemes.no_walls()) if self.leading_space else after_cut
         except Exception as error:
-            self._use_reference(f"gigatoken refuses this tokenizer ({first_line(error)})")
+            self._use_reference(f"{name} refuses this tokenizer ({first_line(error)})")
             return
         self._engines = _Engines(at_start, after_cut)
-        self.engine = "gigatoken"
+        self.engine = name
         self.reason = "a known config; it matches `tokenizers` on probes and on samples"
         if not self._agrees(from_texts(guard.probes(self.tokenizer.spec))):
-            self._use_reference("gigatoken differs from `tokenizers` on a probe")
+            self._use_reference(f"{self.engine} differs from `tokenizers` on a probe")
 
     def _agrees(self, texts: Ragged) -> bool:
         if self.engine == "tokenizers":
@@ -91,13 +99,13 @@ class Encoder:
     def check_on_sample(self, texts: Ragged) -> None:
         """Before a run: fall back to the reference unless the engines agree on a sample of the real data."""
         if not self._agrees(_sample(texts, _SAMPLES_BEFORE_RUN)):
-            self._use_reference("gigatoken differs from `tokenizers` on a sample of the data")
+            self._use_reference(f"{self.engine} differs from `tokenizers` on a sample of the data")
 
     def spot_check(self, texts: Ragged) -> None:
         """During a run, when it is too late to fall back."""
         if not self._agrees(_sample(texts, _SAMPLES_PER_TASK)):
             raise DatakitError(
-                "gigatoken and `tokenizers` differ on a sample of this data, so finished shards may be wrong too. "
+                f"{self.engine} and `tokenizers` differ on a sample of this data, so finished shards may be wrong too. "
                 "Run again with --engine tokenizers --overwrite, and please report this."
             )
 
@@ -148,7 +156,8 @@ class Encoder:
         starts.add_item(texts.offsets[-1:])
         places = starts.finish().values
         np.maximum.accumulate(places, out=places)  # Two windows may disagree where a normalizer removed text.
-        return Tokens(texts, ids.finish(), places, np.zeros(texts.size, bool), self.walls, self.leading_space)
+        unchanged = np.zeros(texts.size, bool)
+        return Tokens(texts, ids.finish(), places, unchanged, self.walls, self._piece_walls, self.leading_space)
 
     def loosen(self, tokens: Tokens, documents: Array, characters: int) -> Tokens:
         """Tokenize some documents again in runs of so many characters, which gives them a place to cut after each.
@@ -195,7 +204,7 @@ class Encoder:
             del starts  # It is as large as the ids.
             texts, ids, changed = self._respell(texts, ids, np.flatnonzero(doubtful))
             starts, _ = place_tokens(texts, ids, self._widths)
-        return Tokens(texts, ids, starts, changed, self.walls, self.leading_space)
+        return Tokens(texts, ids, starts, changed, self.walls, self._piece_walls, self.leading_space)
 
     def _respell(self, texts: Ragged, ids: Ragged, documents: Array) -> tuple[Ragged, Ragged, Array]:
         """The batch with these documents as their ids spell them, and which of its texts that has changed."""

@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 
 from datakit import memory
-from datakit.arrays.copying import concatenate, copy_ranges, take
-from datakit.arrays.kernels import Array, kernel
+from datakit.arrays.copying import concatenate, copy_ranges, take, take_ranges
+from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, offsets_of, replace_items
 from datakit.errors import DatakitError
 from datakit.tokenization import guard, risky
@@ -87,10 +87,11 @@ class Gigatoken:
         for i, byte in enumerate(_SEPARATOR):
             joined[places[:-1] + lengths + i] = byte
         ids = self._encode_in_bounded_memory(joined.tobytes())
-        offsets = np.zeros(len(starts) + 1, np.int64)
-        if _remove_separators(ids, self._separator_id, offsets) != len(starts):
+        separators = np.flatnonzero(ids == self._separator_id)
+        if len(separators) != len(starts):
             raise DatakitError("gigatoken lost the border between two texts. Run again with --engine tokenizers.")
-        return Ragged(ids[: offsets[-1]], offsets)
+        firsts = np.append(0, separators + 1)[:-1]
+        return take_ranges(ids, firsts, separators - firsts)
 
     def _encode_in_bounded_memory(self, text: bytes) -> Array:
         """gigatoken's cache of words has no bound (seven times the input, on base64). Only a new instance frees it.
@@ -105,18 +106,3 @@ class Gigatoken:
         if min(self._growth_in_calls, after - self._memory_at_start) > _CACHE_BYTES:
             self._restart()
         return ids
-
-
-@kernel
-def _remove_separators(ids: Array, separator: int, offsets: Array) -> int:
-    """Close the gaps in `ids`, note in `offsets` where each text now ends, and count the separators."""
-    kept = np.uint64(0)  # An unsigned index spares numba the check for a negative one.
-    count = 0
-    for i in range(len(ids)):
-        if ids[i] != separator:
-            ids[kept] = ids[i]
-            kept += np.uint64(1)
-        else:
-            count += 1
-            offsets[min(count, len(offsets) - 1)] = kept
-    return count

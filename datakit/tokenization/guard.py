@@ -1,29 +1,30 @@
-"""Where gigatoken is exact.
+"""Where the fast engines are exact.
 
 gigatoken accepts many configs that it does not implement, and then gives other ids without a word. So:
 
-1. Only the configs listed here reach it, and only with plain added tokens.
+1. Only the configs listed here and in `schemes` reach it, and only with plain added tokens.
 2. It must match the reference on the probes and on a sample of the real data, or the whole run falls back. Each task
    checks a further sample, and a difference then stops the run. `encoder` does both.
 3. The words around a character on which the two engines might differ go to the reference. See `risky`.
 4. It gets only valid UTF-8, and knows no special tokens.
+
+The first two also hold for the word cache.
 """
 
 import itertools
+import re
 import string
 
 from datakit.tokenization.anatomy import BYTE_LETTERS, SPACE_MARK, is_byte_level, missing_bytes, sequence, steps
+from datakit.tokenization.schemes import WORD_CACHE, scheme_of
 from datakit.tokenization.tokenizer import PLAIN_TOKEN, Json
-
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-SPLIT_PATTERNS = {"llama3": _WORDS + r"\p{N}{1,3}" + _REST, "qwen2": _WORDS + r"\p{N}" + _REST}
 
 SEPARATOR = "\ufdd3"  # A noncharacter, so one of the risky ones. It stands between the texts of a batch.
 
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
-_EACH_DIGIT = {"type": "Digits", "individual_digits": True}
 PREPEND = {"type": "Prepend", "prepend": SPACE_MARK}
+
+_IN_WORDS = re.compile("^[A-Za-z]| ")
 
 _PROBED_TOKENS = 40  # So many of the first added tokens are probed, and so many of the last.
 _PROBES = [
@@ -76,17 +77,14 @@ def _byte_level(spec: Json) -> str | None:
     common_bytes = set(string.printable.encode())
     if spec["model"].get("byte_fallback") or common_bytes.intersection(missing_bytes(spec)):
         return "its incomplete alphabet"
-    *before, last = steps(spec["pre_tokenizer"])
-    adds_space = last.get("add_prefix_space", True)
-    if last.get("use_regex", True):
-        known = not before or (before == [_EACH_DIGIT] and not adds_space)
-    else:
-        known = any(before == [_split_step(pattern)] for pattern in SPLIT_PATTERNS.values()) and not adds_space
-    return None if known and last["type"] == "ByteLevel" else "its pre-tokenizer"
-
-
-def _split_step(pattern: str) -> Json:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    scheme = scheme_of(spec)
+    if scheme is None:
+        return "its pre-tokenizer"
+    if scheme.engine == WORD_CACHE and steps(spec["normalizer"]):
+        return "its normalizer"
+    if scheme.engine == WORD_CACHE and any(_IN_WORDS.search(token["content"]) for token in spec["added_tokens"]):
+        return "added tokens that can stand inside a word"
+    return None
 
 
 def _sentencepiece(spec: Json) -> str | None:
@@ -112,7 +110,7 @@ def _added_tokens(spec: Json) -> str | None:
     splitters = steps(spec["pre_tokenizer"])
     if not is_byte_level(spec) or splitters[-1].get("add_prefix_space", True):
         return "added tokens together with an implicit leading space"
-    if spec["normalizer"] and not all(token["content"].isascii() for token in ordinary):
+    if steps(spec["normalizer"]) and not all(token["content"].isascii() for token in ordinary):
         return "non-ASCII added tokens under NFC"
     if splits_digits(spec) and any(char.isdigit() for token in ordinary for char in token["content"]):
         return "added tokens with digits"

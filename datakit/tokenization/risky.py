@@ -104,7 +104,7 @@ def _is_plain(block: Array) -> bool:
     for i in range(len(block)):
         not_printable = np.uint8(block[i] - ord(" ")) > ord("~") - ord(" ")
         not_space = np.uint8(block[i] - ord("\t")) > ord("\r") - ord("\t")
-        unusual |= np.uint8(not_printable) & np.uint8(not_space)
+        unusual = np.uint8(unusual | (np.uint8(not_printable) & np.uint8(not_space)))  # `|=` would widen it.
     return unusual == 0
 
 

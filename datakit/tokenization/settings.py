@@ -10,5 +10,5 @@ from datakit.settings import option
 class TokenizerSettings:
     tokenizer: str = option("codegen25", "codegen25, a hub name, a local folder or a tokenizer.json.")
     engine: Literal["auto", "tokenizers"] = option(
-        "auto", "auto uses gigatoken wherever it is exact. Both give the same shards.", recorded=False
+        "auto", "auto uses a faster one wherever that is exact. Both give the same shards.", recorded=False
     )

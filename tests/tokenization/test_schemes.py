@@ -1,0 +1,137 @@
+"""Each scheme against `tokenizers`, with a vocabulary in which every misplaced end of a word changes the ids."""
+
+import functools
+import itertools
+import json
+import random
+import string
+
+import numpy as np
+import pytest
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+import datakit
+from datakit.tokenization import risky, word_cache
+from datakit.tokenization.encoder import Encoder
+from datakit.tokenization.tokenizer import prepare
+from tests import tokenizers as small
+from tests.tokenization.test_encoder import expected, ids
+
+_CASED = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+CONTRACTION|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*CONTRACTION|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_CJK = "[一-龥ࠀ-一가-\ud7ff]+"
+# As the models' own files have them, but for most of the letters in DeepSeek V2's long list. None stands for Digits.
+PATTERNS = {
+    "llama3": [small.LLAMA3],
+    "qwen3.5": [small.QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")],
+    "o200k": [_CASED.replace("CONTRACTION", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?")],
+    "tekken": [_CASED.replace("CONTRACTION", "").replace("{1,3}", "")],
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        "[一-龥\u3040-ゟ゠-ヿ]+",
+        "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+        "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ],
+    "deepseek-coder": ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, None],
+    "deepseek-v2": ["[\r\n]", r"\s?[A-Za-zµÀ-ÖØ-ö]+", "\\s?[!-/:-~！-／：-～‘-‟\u3000-。]+", r"\s+$", _CJK, None],
+}
+CACHED = ["deepseek-coder", "deepseek-v2"]
+
+
+@functools.cache
+def spec_text(name):
+    """Any two bytes merge if one is ASCII, in a random order."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    plain = [letter for letter in letters if letter.isascii() or letter in "ĠĊčĉ"]
+    pairs = sorted({*itertools.product(plain, letters), *itertools.product(letters, plain)})
+    random.Random(0).shuffle(pairs)
+    vocab = {text: number for number, text in enumerate([*letters, *map("".join, pairs)])}
+    tokenizer = Tokenizer(models.BPE(vocab, pairs))
+    steps = [
+        pre_tokenizers.Split(Regex(pattern), "isolated") if pattern else pre_tokenizers.Digits(individual_digits=True)
+        for pattern in PATTERNS[name]
+    ]
+    level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, level])
+    tokenizer.add_special_tokens(["<｜end▁of▁sentence｜>"])
+    tokenizer.add_tokens(["<|User|>", "<｜fim▁hole｜>"])
+    return tokenizer.to_str()
+
+
+@functools.cache
+def encoder(name):
+    return Encoder(prepare(name, json.loads(spec_text(name)), {})[0])
+
+
+def random_texts():
+    rng = random.Random(0)
+    bits = [
+        *string.printable,
+        *" \t\n\r" * 6,
+        *"\0\x1c\x7f\x85\xa0éü日の。²🙂",
+        "'s",
+        "'LL",
+        "<|User|>",
+        "<｜fim▁hole｜>",
+    ]
+    return ["", *("".join(rng.choices(bits, k=rng.randint(1, 60))) for _ in range(1500)), "", small.CODE]
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_the_fast_engine_gives_the_ids_of_the_reference(name):
+    assert encoder(name).engine == ("word cache" if name in CACHED else "gigatoken"), encoder(name).reason
+    assert ids(encoder(name), random_texts()) == expected(encoder(name), random_texts())
+    assert ids(encoder(name), []) == []
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_text_divided_at_every_wall_keeps_its_ids(name):
+    data = "".join(random_texts()[:500]).encode()
+    edges = [0, *(i for i in range(1, len(data)) if encoder(name).walls[data[i - 1], data[i]]), len(data)]
+    parts = [data[start:stop].decode() for start, stop in itertools.pairwise(edges)]
+    assert len(parts) > 3000
+    assert [list(itertools.chain(*expected(encoder(name), parts)))] == expected(encoder(name), [data.decode()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in PATTERNS if name not in CACHED])
+def test_every_character_that_reaches_gigatoken_has_the_same_class_there(name):
+    points = np.flatnonzero(~risky.risky_characters(encoder(name).tokenizer.spec)).tolist()
+    points = [point for point in points if not 0x3400 <= point < 0xF900 or (point < 0xD800 and point % 64 == 0)]
+    texts = [f"a{c}a A{c}A\n{c}Aa 1{c}1.{c}. {c} " for c in map(chr, points)]
+    pairs = zip(texts, ids(encoder(name), texts), expected(encoder(name), texts), strict=True)
+    assert [text[1] for text, got, right in pairs if got != right] == []
+
+
+def test_a_full_cache_and_several_calls_change_nothing(monkeypatch):
+    monkeypatch.setattr(word_cache, "_CALL_BYTES", 700)
+    monkeypatch.setattr(word_cache, "_CACHE_BYTES", 5000)
+    own = Encoder(encoder("deepseek-coder").tokenizer)
+    assert ids(own, random_texts()) == expected(own, random_texts())
+    assert len(own._engines.at_start._ids_of_word) < 1000
+
+
+@pytest.mark.parametrize("token", ["self>", "<a b>"])
+def test_an_added_token_that_could_stand_inside_a_word_turns_the_cache_off(token):
+    tokenizer = Tokenizer.from_str(spec_text("deepseek-coder"))
+    tokenizer.add_tokens([token])
+    assert Encoder(prepare("", json.loads(tokenizer.to_str()), {})[0]).engine == "tokenizers"
+
+
+@pytest.mark.parametrize("name", ["deepseek-coder", "o200k"])
+def test_examples_are_those_that_an_unknown_scheme_gets(name, tmp_path):
+    """Release 0.1 knew no walls of these, and its examples must stay."""
+    (tmp_path / "a.py").write_text(small.CODE)
+    spec = json.loads(spec_text(name))
+    (tmp_path / "known.json").write_text(json.dumps(spec))
+    spec["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] += "(?:)"
+    (tmp_path / "unknown.json").write_text(json.dumps(spec))
+    known, unknown = (
+        datakit.infill(tmp_path / "a.py", tokenizer=tmp_path / f"{each}.json", seq_len=128, out=tmp_path / each)
+        for each in ("known", "unknown")
+    )
+    assert unknown["tokenizer"]["engine"] == "tokenizers" != known["tokenizer"]["engine"]
+    assert known["shards"] == unknown["shards"]
