@@ -20,6 +20,8 @@ import pyarrow.parquet as pq
 
 Document = tuple[str, str]  # A path and a text.
 LICENSES = ("mit", "apache-2.0", "bsd-3-clause")
+ROW_GROUPS = 20_000
+DEEP_FILES = 50_000
 _ROWS_IN_A_GROUP = 1000
 
 
@@ -138,6 +140,27 @@ class Corpora:
             (f"p{number // 100}/C{number}.java", "".join(itertools.islice(members, 3))) for number in range(100_000)
         )
         return self._made("large-repository.parquet", lambda path: _write_parquet(path, files))
+
+    def one_row_groups(self) -> Path:
+        """20,000 short documents, as a writer leaves them that flushes each row."""
+
+        def write(path: Path) -> None:
+            pq.write_table(pq.read_table(self.short_texts())[:ROW_GROUPS], path, row_group_size=1)
+
+        return self._made("one-row-groups.parquet", write)
+
+    def deep_folder(self) -> Path:
+        """Small files, ten to a folder, twenty folders deep."""
+
+        def write(path: Path) -> None:
+            members = itertools.cycle(code for _, code in self._members())
+            for number, code in zip(range(DEEP_FILES), members, strict=False):
+                chain, depth = divmod(number // 10, 20)
+                folder = path.joinpath(f"module{chain}", *["package"] * depth)
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / f"C{number}.java").write_text(code)
+
+        return self._made("deep", write)
 
     def short_texts(self) -> Path:
         texts = itertools.islice(itertools.cycle(comment + code for comment, code in self._members()), 300_000)

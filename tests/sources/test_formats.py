@@ -289,6 +289,19 @@ def test_a_damaged_row_group_costs_only_its_rows(tmp_path, corpus):
     assert outcomes(saved(tmp_path, "a.parquet", bytes(data))) == [*texts[:40], *["<malformed>"] * 40, *texts[80:]]
 
 
+def test_small_row_groups_are_read_together_and_a_damaged_one_alone(tmp_path):
+    texts = [f"class A{i} {{}}" for i in range(500)]
+    pq.write_table(pa.table({"content": texts}), tmp_path / "a.parquet", row_group_size=1)
+    (batch,) = iter_documents([str(tmp_path / "a.parquet")], SourceSettings())
+    assert batch["content"].to_pylist() == texts
+    assert batch["source"].to_pylist() == [f"a.parquet:{row}" for row in range(1, 501)]
+
+    data = bytearray((tmp_path / "a.parquet").read_bytes())
+    start = pq.read_metadata(io.BytesIO(data)).row_group(7).column(0).dictionary_page_offset
+    data[start : start + 20] = b"\xff" * 20
+    assert outcomes(saved(tmp_path, "b.parquet", bytes(data))) == [*texts[:7], "<malformed>", *texts[8:]]
+
+
 @pytest.mark.parametrize("bit", [1, 2])
 def test_no_flipped_bit_in_a_parquet_footer_crashes_or_loses_a_row_silently(tmp_path, bit):
     texts = [f"class A{i} {{}}" for i in range(6)]

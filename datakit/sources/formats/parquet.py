@@ -1,5 +1,6 @@
 """Parquet files, read in place by row group."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -18,8 +19,8 @@ from datakit.sources.settings import SourceSettings
 
 _MOST_ROWS = 4096
 _READ_BYTES = 16 << 20  # What one read may expand to, if all its rows are the longest value over again.
-_FEW_ROWS = 8  # So many rows may always be read at once, from columns that are stored in at most
-_SMALL_GROUP = 32 << 20  # this many bytes.
+_SMALL_GROUP = 32 << 20  # From columns that are stored in at most so many bytes, a few long rows are read at once:
+_FEW_ROWS_BYTES = 8 * _SMALL_GROUP  # as many as could expand to this.
 _MANY_ROWS = 256
 _LONG_ROW = 4096
 
@@ -51,10 +52,11 @@ def check(input: Input, settings: SourceSettings) -> None:
 def scan(input: Input, settings: SourceSettings) -> Iterator[Extent | pa.RecordBatch]:
     is_compressed = streams.is_compressed(input)
     file, chosen = _open_table(input, settings)
+    leaves = _leaves(file, chosen.chat or [chosen.text])
     rows = 0
     for index in range(file.num_row_groups):
         with streams.noticing_damage():
-            group = _row_group(file, index, rows, chosen.chat or [chosen.text])
+            group = _row_group(file, index, rows, leaves)
         if is_compressed:
             yield from _read_group(input, file, group, chosen, settings)
         elif group.rows:
@@ -65,12 +67,49 @@ def scan(input: Input, settings: SourceSettings) -> Iterator[Extent | pa.RecordB
 
 
 def read(input: Input, extent: Extent, settings: SourceSettings) -> Iterator[pa.RecordBatch]:
-    file, chosen = _open_table(input, settings)
+    with streams.noticing_damage():
+        file = _open_again(input, os.getpid())
+        chosen = tables.choose(input, file.schema_arrow, settings)
+    text_leaves = _leaves(file, chosen.chat or [chosen.text])
     rows_before = extent.rows_before
-    for index in range(extent.start, extent.stop):
-        group = _row_group(file, index, rows_before, chosen.chat or [chosen.text])
-        yield from _read_group(input, file, group, chosen, settings)
-        rows_before += group.rows
+    for run in _runs(file, range(extent.start, extent.stop), _leaves(file, chosen.names)):
+        batch = _read_at_once(file, run, chosen.names) if len(run) > 1 else None
+        if batch is not None:
+            yield from tables.from_arrow(input, batch, rows_before, chosen, settings)
+            rows_before += len(batch)
+            continue
+        for index in run:
+            group = _row_group(file, index, rows_before, text_leaves)
+            yield from _read_group(input, file, group, chosen, settings)
+            rows_before += group.rows
+
+
+def _runs(file: pq.ParquetFile, groups: range, leaves: list[int]) -> Iterator[range]:
+    """The row groups, with small ones together: as many as one read may expand to, if all values were the longest."""
+    first = groups.start
+    total = 0
+    for index in groups:
+        try:
+            with streams.noticing_damage():
+                size = sum(chunk.num_values * chunk.total_uncompressed_size for chunk in _chunks(file, index, leaves))
+        except streams.Damaged:
+            size = _READ_BYTES + 1
+        if index > first and total + size > _READ_BYTES:
+            yield range(first, index)
+            first = index
+            total = 0
+        total += size
+    yield range(first, groups.stop)
+
+
+def _read_at_once(file: pq.ParquetFile, groups: range, names: list[str]) -> pa.RecordBatch | None:
+    """None if a group is damaged. Read alone, only that one loses its rows."""
+    rows = sum(file.metadata.row_group(index).num_rows for index in groups)
+    with contextlib.suppress(streams.Damaged), streams.noticing_damage():
+        found = list(file.iter_batches(max(rows, 1), groups, names, use_threads=False))
+        if found and sum(map(len, found)) == rows:
+            return _joined(found)
+    return None
 
 
 def fields(input: Input, settings: SourceSettings) -> pa.Schema:
@@ -80,7 +119,7 @@ def fields(input: Input, settings: SourceSettings) -> pa.Schema:
 
 @functools.lru_cache(maxsize=1)
 def _open_again(input: Input, process: int) -> pq.ParquetFile:
-    """A footer of many row groups is parsed once, not for each. Forked processes must not share the file."""
+    """A footer of many row groups is parsed once, not for each task. Forked processes must not share the file."""
     return _open(input)
 
 
@@ -89,7 +128,8 @@ def read_tested(input: Input, extent: Extent) -> Iterator[pa.RecordBatch]:
         file = _open_again(input, os.getpid())
         names = [name for name in input.tested if file.schema_arrow.names.count(name) == 1]
         if names:
-            yield from _batches(input, file, _row_group(file, extent.start, 0, names), names, extent.rows)
+            group = _row_group(file, extent.start, 0, _leaves(file, names))
+            yield from _batches(input, file, group, names, extent.rows)
         else:  # Arrow divides by the number of columns.
             yield pa.RecordBatch.from_arrays([pa.nulls(extent.rows)], ["none"]).select([])
 
@@ -106,13 +146,16 @@ def _leaves(file: pq.ParquetFile, names: Sequence[str]) -> list[int]:
     return [leaf for leaf, column in enumerate(file.schema) if f"{column.path}.".startswith(prefixes)]
 
 
-def _row_group(file: pq.ParquetFile, index: int, rows_before: int, names: Sequence[str]) -> Extent:
+def _chunks(file: pq.ParquetFile, index: int, leaves: list[int]) -> list[pq.ColumnChunkMetaData]:
     group = file.metadata.row_group(index)
-    leaves = _leaves(file, names)
     # On a damaged footer `group.column` aborts the process. A read of no rows raises instead.
     next(file.reader.iter_batches(0, [index], leaves, use_threads=False), None)
-    size = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
-    return Extent(index, index + 1, group.num_rows, size, rows_before)
+    return [group.column(leaf) for leaf in leaves]
+
+
+def _row_group(file: pq.ParquetFile, index: int, rows_before: int, leaves: list[int]) -> Extent:
+    size = sum(chunk.total_uncompressed_size for chunk in _chunks(file, index, leaves))
+    return Extent(index, index + 1, file.metadata.row_group(index).num_rows, size, rows_before)
 
 
 def _batch_rows(group: Extent) -> int:
@@ -155,16 +198,14 @@ def _safe_rows(input: Input, file: pq.ParquetFile, group: Extent, names: list[st
     No value is longer than its column's stored size. Where that bound would make the reads too small to be fast, the
     dictionaries are read to find their longest values.
     """
-    leaves = _leaves(file, names)
-    next(file.reader.iter_batches(0, [group.start], leaves, use_threads=False), None)  # As in _row_group.
-    stored = [file.metadata.row_group(group.start).column(leaf) for leaf in leaves]
+    stored = _chunks(file, group.start, _leaves(file, names))
     repeating = [chunk for chunk in stored if chunk.has_dictionary_page and chunk.physical_type == "BYTE_ARRAY"]
     size = sum(chunk.total_uncompressed_size for chunk in repeating)
     bound = _READ_BYTES // max(size, 1)
     has_few_long_rows = size <= _SMALL_GROUP and group.size >= _LONG_ROW * group.rows
     # Opening a compressed file again would unpack it again.
     if has_few_long_rows or (bound < wanted and streams.is_compressed(input)):
-        bound = max(bound, _FEW_ROWS)
+        bound = _FEW_ROWS_BYTES // min(max(size, 1), _SMALL_GROUP)
     elif bound < min(wanted, _MANY_ROWS):
         as_dictionaries = _open(input, [chunk.path_in_schema for chunk in repeating])
         first_rows = as_dictionaries.iter_batches(1, [group.start], names, use_threads=False)
