@@ -35,6 +35,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "usual": {"format": "qwen"},
     "default": {"format": "qwen"},
     "preset": {"preset": "editor"},
+    "middles": {"preset": "editor", "middles": 8},
 }
 BASES = {"base": True, "base without healing": False}
 _BATCH_SIZE = 32
@@ -49,7 +50,7 @@ class _MatchesOnly(Answerer):
 
 def rows_of(arm: str, seed: int, arguments: argparse.Namespace, folder: Path) -> Path:
     files = arguments.work / "train.parquet"
-    flags = ARMS[arm] | (dict(each.split("=") for each in arguments.set) if arm == "preset" else {})
+    flags = ARMS[arm] | (dict(each.split("=") for each in arguments.set) if "preset" in ARMS[arm] else {})
     shared = {"tokenizer": arguments.model, "seq_len": arguments.seq_len, "seed": seed, "workers": 1}
     datakit.infill(files, pack=True, out=folder / "rows", **shared, **flags)
     if arm != "usual":

@@ -39,7 +39,7 @@ _COMMENT_FACTOR = 0.05  # Licence headers alone would otherwise take many spans.
 _FARTHEST_LINE_START = 1000  # Bytes. In a longer line the cursor is weighed as if the line started there.
 
 # The random choices about a span, as counters under its key.
-_PLACE, _ACCEPTANCE, _ENDING, WINDOW_SIZE, HAS_SNIPPETS = range(5)
+_PLACE, _ACCEPTANCE, _ENDING, WINDOW_SIZE, HAS_SNIPPETS, EARLIER_MIDDLES = range(6)
 
 _NEWLINE, _RETURN, _SPACE, _SLASH, _STAR, _HASH, _DASH, _BACKSLASH = b"\n\r /*#-\\"
 _OTHER, _WORD, _BLANK, _SEPARATOR, _OPENING, _CLOSING, _BLOCK_OPENING, _BLOCK_CLOSING = range(8)
@@ -85,7 +85,7 @@ def _choose(data: Array, offsets: Array, keys: Array, counts: Array, most_bytes:
         for attempt in range(counts[document] * _TRIES_FOR_SPAN if len(text) else 0):
             key = draw(keys[document], np.uint64(attempt))
             cursor = int(uniform(key, _PLACE) * len(text))
-            if uniform(key, _ACCEPTANCE) * _TOP_WEIGHT >= _weight(text, cursor):
+            if uniform(key, _ACCEPTANCE) * _TOP_WEIGHT >= cursor_weight(text, cursor):
                 continue
             stop = _middle_end(text, cursor, uniform(key, _ENDING), most_bytes)
             start = offsets[document] + cursor
@@ -116,12 +116,12 @@ def _holds(values: Array, wanted: int) -> bool:
 
 
 @kernel
-def _weight(text: Array, cursor: int) -> float:
+def cursor_weight(text: Array, cursor: int) -> float:
     """0 inside a character or the indentation, and where the rest of the line is blank."""
     next_visible = _skip_blanks(text, cursor, min(len(text), cursor + MOST_MIDDLE_BYTES))
     if not starts_character(text[cursor]) or next_visible == len(text) or text[next_visible] in (_NEWLINE, _RETURN):
         return 0.0
-    line = _line_start(text, cursor, max(0, cursor - _FARTHEST_LINE_START))
+    line = find_line_start(text, cursor, max(0, cursor - _FARTHEST_LINE_START))
     code = _skip_blanks(text, line, next_visible)
     if cursor == code:
         weight = _AFTER_INDENTATION
@@ -166,8 +166,8 @@ def _middle_end(text: Array, cursor: int, choice: float, most_bytes: int) -> int
         return cursor
     limit = cursor + most_bytes
     text = text[: limit + 2]  # Whatever reaches this end is too long, so nothing farther need be read.
-    line = _line_start(text, cursor, max(0, cursor - _FARTHEST_LINE_START))
-    end = _line_end(text, cursor)
+    line = find_line_start(text, cursor, max(0, cursor - _FARTHEST_LINE_START))
+    end = find_line_end(text, cursor)
     if end > limit:
         return -1
     if choice < _EMPTY_SHARE + _LINE_SHARE:
@@ -194,7 +194,7 @@ def _statement_end(text: Array, line: int, end: int) -> int:
         line = _next_line(text, end)
         if line == len(text) or (depth == 0 and text[end - 1] != _BACKSLASH):
             return end
-        end = _line_end(text, line)
+        end = find_line_end(text, line)
 
 
 @kernel
@@ -204,7 +204,7 @@ def _block_end(text: Array, line: int, end: int) -> int:
     least_indent = -1  # Of the lines that belong to the block. The first line after the statement tells.
     line = _next_line(text, end)
     while line < len(text):
-        line_end = _line_end(text, line)
+        line_end = find_line_end(text, line)
         code = _skip_blanks(text, line, line_end)
         if code < line_end:
             indent = code - line
@@ -226,7 +226,7 @@ def _skip_blanks(text: Array, at: int, limit: int) -> int:
 
 
 @kernel
-def _line_start(text: Array, at: int, limit: int) -> int:
+def find_line_start(text: Array, at: int, limit: int) -> int:
     """Where the line that holds `at` starts, or `limit` if that is before it."""
     while at > limit and text[at - 1] != _NEWLINE:
         at -= 1
@@ -234,7 +234,7 @@ def _line_start(text: Array, at: int, limit: int) -> int:
 
 
 @kernel
-def _line_end(text: Array, at: int) -> int:
+def find_line_end(text: Array, at: int) -> int:
     """Before the line's ending, be that LF or CRLF."""
     start = at
     while at < len(text) and text[at] != _NEWLINE:

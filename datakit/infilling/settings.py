@@ -32,6 +32,9 @@ class InfillSettings:
     context: Literal["none", "related"] = option(
         "none", "With related, snippets of the repository's other files stand before an editor example's prompt."
     )
+    middles: int = option(
+        1, "The most middles in an editor example. 8 teaches a model that never infilled sooner.", low=1, high=256
+    )
     preset: Literal["editor"] | None = option(None, "All that a completion model needs. A flag overrides its preset.")
 
     def __post_init__(self) -> None:
@@ -41,6 +44,8 @@ class InfillSettings:
         self.mode_shares()
         if self.context != "none":
             raise UsageError("--context related is for editor examples. Add --spans editor, or use --repo-level.")
+        if self.middles > 1:
+            raise UsageError("--middles is for editor examples. Add --preset editor.")
         if self.repo_level and self.train_on == "middle" and self.spm_rate:
             raise UsageError("At --repo-level, no token parts an SPM prefix from its middle. Add --spm-rate 0.")
 
@@ -53,6 +58,8 @@ class InfillSettings:
             raise UsageError("Editor examples are not made at --repo-level. For other files, add --context related.")
         if self.rate != 1 or self.spm_rate != 0:
             raise UsageError("Every editor example is infilled, in one order. Leave out --rate and --spm-rate.")
+        if self.middles > 1 and self.train_on != "middle":
+            raise UsageError("With --middles, only the labels tell where a middle ends. Add --train-on middle.")
 
     def mode_shares(self) -> list[float]:
         """The share of each of `MODES`."""

@@ -19,6 +19,10 @@ class Column(NamedTuple):
     is_constant: bool = False  # Each example has all of `ids`, or none.
     is_answer: bool = False
 
+    def every(self, first: int, step: int) -> "Column":
+        own = slice(first, None, step)
+        return self._replace(starts=self.starts[own], lengths=self.lengths[own], is_exact=self.is_exact[own])
+
 
 def constant_column(ids: list[int], present: Array) -> Column:
     starts = np.zeros(len(present), np.int64)

@@ -20,7 +20,7 @@ class ServedEncoder:
     def request_column(self, data: Array, starts: Array, stops: Array) -> Column:
         """The ids of each text `data[starts[i]:stops[i]]` of a request."""
         if not self._encoder.leading_space:
-            return self._column(take_ranges(data, starts, stops - starts))
+            return self.plain_column(data, starts, stops)
         spaces = (stops > starts).astype(np.int64)
         offsets = offsets_of(spaces + stops - starts)
         spaced = np.full(offsets[-1], ord(" "), np.uint8)
@@ -29,7 +29,10 @@ class ServedEncoder:
 
     def answer_column(self, data: Array, starts: Array, stops: Array) -> Column:
         """The model writes these texts, so they get no leading space."""
-        return self._column(take_ranges(data, starts, stops - starts))._replace(is_answer=True)
+        return self.plain_column(data, starts, stops)._replace(is_answer=True)
+
+    def plain_column(self, data: Array, starts: Array, stops: Array) -> Column:
+        return self._column(take_ranges(data, starts, stops - starts))
 
     def _column(self, texts: Ragged) -> Column:
         ids, is_exact = self._encoder.encode_fragments(texts, np.ones(texts.size, bool))

@@ -1,5 +1,6 @@
 """Reading editor examples back. Each must be a true excerpt of its document, and each snippet a part of another."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from datakit.kinds.editor.serving import ServedEncoder
 from datakit.kinds.infill import InfillUndoer, has_sound_labels
 from datakit.kinds.settings import InfillCommand
 from datakit.shards.examples import Example
+from datakit.shards.schema import IGNORED
 from datakit.tokenization.tokenizer import Tokenizer
 
 
@@ -47,9 +49,11 @@ class EditorUndoer(InfillUndoer):
 
     def read(self, example: Example) -> EditorReading | None:
         for layout in self._layouts:
-            reading = self._read_as(example.ids, layout)
-            if reading and has_sound_labels(example, reading):
-                return reading
+            earlier = _earlier_middles(example, layout)
+            plain = _without(example, earlier) if earlier else example
+            reading = self._read_as(plain.ids, layout)
+            if reading and has_sound_labels(plain, reading):
+                return _with_earlier(reading, earlier) if earlier else reading
         return None
 
     def _read_as(self, ids: Array, layout: RequestLayout) -> EditorReading | None:
@@ -142,3 +146,36 @@ class EditorUndoer(InfillUndoer):
         for start, stop in zip(chunks.starts.tolist(), chunks.stops.tolist(), strict=True):
             if digest(text[start:stop]) in self._noted_snippets:
                 digests.take_unnamed(text[start:stop], b"")
+
+
+def _earlier_middles(example: Example, layout: RequestLayout) -> list[Stretch]:
+    """The trained tokens after each of the middle's sentinels but the last."""
+    if example.labels is None or not layout.is_llama_cpp:
+        return []
+    starts = (np.flatnonzero(example.ids == layout.prompt[-1]) + 1).tolist()
+    is_ignored = example.labels == IGNORED
+    return [Stretch(start, start + int(is_ignored[start:].argmax()), [MIDDLE]) for start in starts[:-1]]
+
+
+def _with_earlier(reading: EditorReading, earlier: list[Stretch]) -> EditorReading | None:
+    """The reading with its prefix divided. None unless the earlier middles lie in it, and none is empty."""
+    prefix, *others = reading.stretches
+    stretches = []
+    done = prefix.start
+    for middle in earlier:
+        if not done < middle.start < middle.stop <= prefix.stop:
+            return None
+        stretches += [Stretch(done, middle.start - 1, [PREFIX]), middle]
+        done = middle.stop
+    return dataclasses.replace(reading, stretches=[*stretches, Stretch(done, prefix.stop, [PREFIX]), *others])
+
+
+def _without(example: Example, earlier: list[Stretch]) -> Example:
+    """The example as if its earlier middles, and their sentinels, were plain text of the prefix."""
+    assert example.labels is not None
+    ids = example.ids.copy()
+    labels = example.labels.copy()
+    for start, stop, _ in earlier:
+        ids[start - 1] = ids[start]
+        labels[start:stop] = IGNORED
+    return example._replace(ids=ids, labels=labels)
