@@ -40,6 +40,8 @@ log = logging.getLogger("datakit")
 
 _STAGES = ("clean", "infill", "train", "eval")
 _NEW_SENTINELS_LR_FACTOR = 10  # They start from nothing, and a short run must learn to stop at one.
+_MIDDLES_FOR_NEW_FORMAT = 8
+_SHAPING_FLAGS = ("middles", "format", "spans", "train_on")  # With one of these, the user has shaped the examples.
 
 
 class Stages:
@@ -112,6 +114,8 @@ class Stages:
         else:
             draws = sizing.choose_draws(code, self._rows_in_time, self._fit.train["epochs"])
         flags = {"seq_len": self._fit.seq_len, "draws": draws} | self._request.infill
+        if not self._base.asker.sees_suffix and flags.keys().isdisjoint(_SHAPING_FLAGS):
+            flags["middles"] = _MIDDLES_FOR_NEW_FORMAT
         infill(folder.clean, out=folder.data, tokenizer=self._request.model, **flags)
         log.info(summary(folder.data, open_output(folder.data).manifest))
 
