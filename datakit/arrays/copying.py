@@ -30,7 +30,8 @@ def take_ranges(values: Array, starts: Array, lengths: Array) -> Ragged:
 
 
 def take(ragged: Ragged, indices: Array) -> Ragged:
-    return take_ranges(ragged.values, ragged.offsets[indices], ragged.lengths[indices])
+    starts = ragged.offsets[:-1][indices]
+    return take_ranges(ragged.values, starts, ragged.offsets[1:][indices] - starts)
 
 
 def concatenate(parts: list[Ragged]) -> Ragged:

@@ -1,12 +1,14 @@
 """Which settings `pack` and `clean` take. Those of `infill` and `tokenize` are in `kinds.settings`."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from datakit.cleaning.settings import ContentSettings, DeduplicationSettings
 from datakit.filters.settings import FilterSettings
 from datakit.kinds.settings import PACKED_OUT
 from datakit.packing.settings import PackSettings
 from datakit.runtime.settings import RunSettings
+from datakit.settings import option
 from datakit.sources.settings import ReadingSettings, SourceSettings
 
 CLEAN_OUT = "datakit-out/clean"
@@ -34,3 +36,17 @@ class CleanCommand:
     @property
     def out(self) -> str:
         return self.run.out or CLEAN_OUT
+
+
+@dataclass(frozen=True)
+class VerifySettings:
+    workers: int | None = option(
+        None, "How many tasks run at once. Default: all cores. With Slurm, the jobs in an array.", low=1
+    )
+    executor: Literal["local", "ray", "slurm"] = option("local", "Where the tasks run.")
+    sbatch_options: str = option("", 'For --executor slurm, such as "--partition=cpu --mem=8G".', recorded=False)
+    scratch: str | None = option(
+        None,
+        "A folder or URL for temporary files. Default: the system's; on a cluster, the one that holds DIR.",
+        recorded=False,
+    )

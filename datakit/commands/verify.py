@@ -1,67 +1,92 @@
 """`verify`: check an output against its manifest and, on request, against its sources."""
 
+import functools
 import os
-from collections.abc import Callable
+import posixpath
+import tempfile
+from typing import Any
 
-from datakit.errors import DatakitError
-from datakit.runtime.progress import progress
-from datakit.shards.manifest import Shard
+import msgspec
+
+from datakit import storage
+from datakit.commands.settings import VerifySettings
+from datakit.errors import DatakitError, UsageError
+from datakit.runtime.run import Run, run_in_scratch
+from datakit.runtime.settings import RunSettings
+from datakit.settings import parse
 from datakit.shards.output import Output, TokenOutput, open_output
-from datakit.shards.side_files import check_side_files
 from datakit.sources.corpus import Paths, source_list
-from datakit.verifying.comparing import compare_with_sources
-from datakit.verifying.shards import TokenChecker, check_documents, stray_shards
-from datakit.verifying.sums import wrong_sums
+from datakit.verifying.tasks import Findings, Verifier
 
-_MOST_PROBLEMS = 20
+_SMALL_BYTES = 4 << 20  # Such an output is checked before a second process has started.
 
 
-def verify(folder: str | os.PathLike[str], source: bool | Paths = False) -> dict[str, int]:
+def verify(folder: str | os.PathLike[str], source: bool | Paths = False, **settings: Any) -> dict[str, int]:
     """Check an output, and return how much was checked. Raises a DatakitError that names each damaged file.
 
     With `source=True`, also rebuild every kept document and compare it with the sources that the manifest names.
-    Give their paths instead if they have moved.
+    Give their paths instead if they have moved. The keywords are the command's flags.
     """
+    given = parse(VerifySettings, settings)
     output = open_output(folder)
+    moved = [] if isinstance(source, bool) else source_list([source])
+    if source is not False and not isinstance(output, TokenOutput):
+        raise DatakitError(f"{folder}: holds documents, not tokens, so nothing is rebuilt. Leave out --source.")
+    if moved and isinstance(output, TokenOutput) and len(output.manifest.inputs) > 1:
+        raise UsageError(f"{output.folder}: was packed from several inputs. Verify each with its own sources.")
+
+    place = output.folder if given.executor == "local" else _absolute(output.folder)  # Tasks may run in other folders.
+    verifier = Verifier(place, _new_scratch(given, place), rebuilds=source is not False, has_moved=bool(moved))
+    try:
+        verifier.open()
+        findings = _run(verifier, moved, _run_settings(given, output))
+    finally:
+        Verifier.forget()
+        storage.remove(verifier.scratch)
+    if findings.problems:
+        others = findings.problem_count - len(findings.problems)
+        raise DatakitError("\n".join([*findings.problems, *([f"And {others:,} more."] if others else [])]))
+
     shards = output.manifest.shards
     checked = {
         "shards": len(shards),
         "rows": sum(shard.rows for shard in shards),
         "tokens": sum(shard.tokens for shard in shards),
     }
-    if not isinstance(output, TokenOutput):
-        if source is not False:
-            raise DatakitError(f"{folder}: holds documents, not tokens, so nothing is rebuilt. Leave out --source.")
-        _check_shards(output, lambda shard: check_documents(output, shard))
-        _raise_any(wrong_sums(output, {"documents.kept": checked["rows"]}))
-        return checked
-
-    moved = [] if isinstance(source, bool) else source_list([source])
-    checker = TokenChecker(output, keep_digests=source is not False, any_group=bool(moved))
-    _check_shards(output, checker.check)
-    _raise_any(wrong_sums(output, checker.counts))
-    if checker.digests:
-        checked["documents"], problems = compare_with_sources(output, checker.undoers, checker.digests, moved)
-        _raise_any(problems)
+    if verifier.rebuilds:
+        checked["documents"] = findings.counts.get("documents", 0)
     return checked
 
 
-def _check_shards(output: Output, check: Callable[[Shard], None]) -> None:
-    problems = []
-    shards = output.manifest.shards
-    with progress("verify", sum(shard.bytes for shard in shards), 0) as advance:
-        for shard in shards:
-            try:
-                check(shard)
-            except DatakitError as error:
-                problems.append(str(error))
-            advance(shard.bytes)
-    _raise_any(problems + stray_shards(output))
-    check_side_files(output)
+def _run(verifier: Verifier, moved: list[Any], settings: RunSettings, overwrite: bool = False) -> Findings:
+    """A cluster's jobs call this again, with the keyword `overwrite` that every command has."""
+
+    def work(run: Run) -> Any:
+        return msgspec.to_builtins(verifier.verify(run, moved))
+
+    again = functools.partial(_run, verifier, moved, settings)
+    return msgspec.convert(run_in_scratch(verifier.scratch, settings, "verify", work, again), Findings)
 
 
-def _raise_any(problems: list[str]) -> None:
-    if len(problems) > _MOST_PROBLEMS:
-        problems = [*problems[:_MOST_PROBLEMS], f"And {len(problems) - _MOST_PROBLEMS:,} more."]
-    if problems:
-        raise DatakitError("\n".join(problems))
+def _run_settings(given: VerifySettings, output: Output) -> RunSettings:
+    workers = given.workers
+    is_small = sum(shard.bytes for shard in output.manifest.shards) < _SMALL_BYTES
+    if output.folder.startswith("memory://"):
+        if given.executor != "local":
+            raise UsageError(f"{output.folder}: only this process can see it. Choose --executor local.")
+        workers = 1
+    elif is_small and given.executor == "local":
+        workers = workers or 1
+    settings = RunSettings(workers=workers, executor=given.executor, sbatch_options=given.sbatch_options)
+    settings.warn_of_unused()
+    return settings
+
+
+def _new_scratch(given: VerifySettings, folder: str) -> str:
+    default = tempfile.gettempdir() if given.executor == "local" else posixpath.dirname(folder)
+    return storage.join(_absolute(given.scratch or default), f"datakit-verify-{os.urandom(6).hex()}")
+
+
+def _absolute(folder: str) -> str:
+    folder = storage.normalize(folder)
+    return folder if storage.is_url(folder) else os.path.abspath(folder)

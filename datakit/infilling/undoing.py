@@ -59,15 +59,15 @@ class Reader:
         return 1 if len(ids) and ids[0] == self._bos else None
 
     def sentinel_positions(self, ids: Array, start: int) -> Array:
-        return np.flatnonzero(self._is_control[ids[start:]]) + start
+        return self._is_control.take(ids[start:]).nonzero()[0] + start
 
     def read_from(self, ids: Array, start: int) -> Reading | None:
         positions = self.sentinel_positions(ids, start)
         sentinels = tuple(ids[positions].tolist())
-        starts = [start, *(positions + 1).tolist()]
         stops = [*positions.tolist(), len(ids)]
+        starts = [start, *(stop + 1 for stop in stops[:-1])]
         for gaps in self._layouts.get(sentinels, ()):
-            stretches = [Stretch(*each) for each in zip(starts, stops, gaps, strict=True)]
+            stretches = list(map(Stretch, starts, stops, gaps))
             if all(stretch.segments or stretch.start == stretch.stop for stretch in stretches):
                 filled = [stretch for stretch in stretches if stretch.segments]
                 return Reading(sorted(filled, key=lambda stretch: stretch.segments), infilled=len(sentinels) > 1)

@@ -13,7 +13,7 @@ import xxhash
 from datakit.arrays.kernels import Array
 from datakit.infilling.formats import Format
 from datakit.infilling.undoing import Reading
-from datakit.kinds.digests import Digests
+from datakit.kinds.digests import Digests, Notes
 from datakit.kinds.settings import MakingSettings
 from datakit.runtime.run import Run
 from datakit.shards.examples import Example, Examples
@@ -71,9 +71,9 @@ class Undoer(ABC, Generic[S]):
         """What is wrong with an example that `read` accepts, as far as that shows without its source."""
         return None
 
-    def note(self, example: Example, reading: Reading, digests: Digests) -> None:
+    def note(self, example: Example, reading: Reading, notes: Notes) -> None:
         """Keep what `matches` will need of this example."""
-        digests.add(example.source, example.piece, self.spell(reading.text_ids(example.ids)))
+        notes.add(example.source, example.piece, self.spell(reading.text_ids(example.ids)))
 
     def documents_started(self, example: Example, reading: Reading) -> int:
         """How many documents have their first piece in this example."""

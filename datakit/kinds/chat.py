@@ -26,7 +26,7 @@ from datakit.filters.settings import FilterSettings
 from datakit.infilling.formats import Format
 from datakit.infilling.undoing import Reading, Stretch
 from datakit.kinds.base import Document, Kind, Maker, Mismatch, Undoer
-from datakit.kinds.digests import Digests, digest, spell_text
+from datakit.kinds.digests import Digests, Notes, spell_text
 from datakit.kinds.settings import TokenizeCommand
 from datakit.runtime.identity import saved_identity
 from datakit.shards.examples import Example, Examples
@@ -138,7 +138,6 @@ class ChatUndoer(Undoer[TokenizeCommand]):
     def __init__(self, formats: Sequence[Format], tokenizer: Tokenizer) -> None:
         super().__init__(formats, tokenizer)
         self._renderers: dict[str | None, Renderer] = {}  # By date.
-        self._edges: dict[int, bytes] = {}  # By the digest of its source: where each chat's labels start and end.
         self._is_control = np.zeros(tokenizer.vocab_size, bool)
         self._is_control[tokenizer.special_ids] = True
 
@@ -157,13 +156,12 @@ class ChatUndoer(Undoer[TokenizeCommand]):
                 return "has an answer whose end token is not trained on"
         return None
 
-    def note(self, example: Example, reading: Reading, digests: Digests) -> None:
-        super().note(example, reading, digests)
+    def note(self, example: Example, reading: Reading, notes: Notes) -> None:
+        super().note(example, reading, notes)
         assert self.encoder.spellings is not None
         offsets = self.encoder.spellings.offsets
         spelled = offsets_of(offsets[1:][example.ids] - offsets[example.ids])
-        edges = spelled[[*_trained_edges(example), len(example.ids)]]
-        self._edges[digest(example.source.encode())] = edges.astype(np.int64).tobytes()
+        notes.add_marks(example.source, spelled[[*_trained_edges(example), len(example.ids)]].tolist())
 
     def matches(self, document: Document, settings: TokenizeCommand, digests: Digests) -> bool:
         date = settings.tokenize.chat_date
@@ -179,12 +177,12 @@ class ChatUndoer(Undoer[TokenizeCommand]):
         if not spell_text(digests.pieces(document.source), text, settings.tokenize.overflow == "truncate"):
             return False
         # Beside plain texts, a chat whose only control token is its last is read as one of them, and is not noted.
-        edges = self._edges.get(digest(document.source.encode()))
-        if edges is None:
+        edges = digests.marks(document.source)
+        if not edges:
             return True
         chat = msgspec.json.decode(document.text)
         may_pass_over = self._renderers[date].has_generation_blocks("tools" in chat)
-        problem = wrong_label(chat["messages"], text, np.frombuffer(edges, np.int64).tolist(), may_pass_over)
+        problem = wrong_label(chat["messages"], text, edges, may_pass_over)
         if problem:
             raise Mismatch(f"{problem} Make the output again with --overwrite.")
         return True

@@ -19,7 +19,7 @@ from datakit.infilling.settings import SYNTAX, InfillSettings
 from datakit.infilling.spans import ChooseSpans, choose_spans
 from datakit.infilling.undoing import Reading
 from datakit.kinds.base import Document, Kind, Maker, Undoer
-from datakit.kinds.digests import Digests, spell_text
+from datakit.kinds.digests import Digests
 from datakit.kinds.pieces import PieceMaker, PieceUndoer
 from datakit.kinds.settings import InfillCommand
 from datakit.shards.examples import Example, Examples
@@ -86,8 +86,7 @@ class InfillUndoer(PieceUndoer[InfillCommand]):
         return reading if reading and has_sound_labels(example, reading) else None
 
     def matches(self, document: Document, settings: InfillCommand, digests: Digests) -> bool:
-        pieces = digests.pieces(document.source)
-        return any(spell_text(pieces, form) for form in self.forms(document.text))
+        return self.spells(digests.pieces(document.source), document.text)
 
     def roles(self, reading: Reading) -> dict[int, str]:
         """A stretch with several segments gets all their names, as in "prefix+middle"."""

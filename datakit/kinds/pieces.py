@@ -22,6 +22,7 @@ from datakit.infilling.segments import cut_segments
 from datakit.infilling.spans import ChooseSpans, choose_spans
 from datakit.infilling.undoing import Reader, Reading
 from datakit.kinds.base import Undoer
+from datakit.kinds.digests import PieceDigest, spell_text
 from datakit.kinds.settings import MakingSettings
 from datakit.shards.examples import Example, Examples
 from datakit.shards.ledger import Ledger
@@ -151,9 +152,10 @@ class PieceUndoer(Undoer[S]):
     def read(self, example: Example) -> Reading | None:
         return self.reader.read(example.ids) if example.is_all_trained else None
 
-    def forms(self, text: str) -> Iterator[bytes]:
-        """The text, and then what the tokenizer itself makes of it: with a leading space, or normalized."""
-        yield text.encode()
-        if self.encoder.leading_space:
-            yield b" " + text.encode()
-        yield self.spell(self.encoder.encode(from_texts([text])).values)
+    def spells(self, pieces: list[PieceDigest], text: str, may_stop_early: bool = False) -> bool:
+        """Whether they spell the text, or what the tokenizer makes of it: with a leading space, or normalized."""
+        if spell_text(pieces, text.encode(), may_stop_early):
+            return True
+        if self.encoder.leading_space and spell_text(pieces, b" " + text.encode(), may_stop_early):
+            return True
+        return spell_text(pieces, self.spell(self.encoder.encode(from_texts([text])).values), may_stop_early)

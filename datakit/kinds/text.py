@@ -12,7 +12,7 @@ from datakit.errors import UsageError
 from datakit.infilling.assembly import compile_layouts
 from datakit.infilling.pieces import plain_rules
 from datakit.kinds.base import Document, Kind, Maker
-from datakit.kinds.digests import Digests, spell_text
+from datakit.kinds.digests import Digests
 from datakit.kinds.pieces import PieceMaker, PieceUndoer
 from datakit.kinds.settings import TokenizeCommand
 from datakit.shards.examples import Examples
@@ -57,8 +57,7 @@ class TextUndoer(PieceUndoer[TokenizeCommand]):
     def matches(self, document: Document, settings: TokenizeCommand, digests: Digests) -> bool:
         pieces = digests.pieces(document.source)
         may_stop_early = settings.tokenize.overflow == "truncate"
-        forms = self.forms(document.text + settings.tokenize.suffix)
-        return any(spell_text(pieces, form, may_stop_early) for form in forms)
+        return self.spells(pieces, document.text + settings.tokenize.suffix, may_stop_early)
 
 
 class TextKind(Kind[TokenizeCommand]):

@@ -9,6 +9,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from datakit import storage
 from datakit.errors import DatakitError, InputChanged, UsageError
@@ -56,6 +57,21 @@ def run_job(out: str, settings: RunSettings, identity: Identity, work: Work, aga
         while not _attempt(out, job, identity, work):
             log.info("%s: its earlier jobs have ended without finishing it.", out)
         return _checked_manifest(out) if is_finished else open_output(out).manifest
+
+
+def run_in_scratch(
+    scratch: str, settings: RunSettings, command: str, work: Callable[[Run], Any], again: Callable[..., object]
+) -> Any:
+    """A run that makes no output, only a result of JSON values. `scratch` is a new folder, for the caller to remove."""
+    job = Job(scratch, settings, command, again)
+    result_file = storage.join(scratch, MANIFEST)  # By this name, an executor knows that a run has finished.
+    with explaining_failures(scratch):
+        try:
+            with locked(scratch) as owner_file, contextlib.closing(table.start(job)) as executor:
+                storage.write_json(result_file, work(Run(scratch, settings, executor, owner_file)))
+        except Detached as detached:
+            detached.wait()
+        return storage.read_json(result_file)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Examples as flat arrays, and their way into and out of record batches."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -29,10 +30,14 @@ class Examples(NamedTuple):
     labels: NDArray[Any] | None = None  # Flat, in step with `ids.values`.
 
     def each(self) -> Iterator[Example]:
-        for i in range(self.ids.size):
-            own = slice(self.ids.offsets[i], self.ids.offsets[i + 1])
-            labels = None if self.labels is None else self.labels[own]
-            yield Example(self.sources.text(i), int(self.pieces[i]), self.ids.values[own], labels)
+        names = self.sources.values.tobytes()
+        name_edges = itertools.pairwise(self.sources.offsets.tolist())
+        id_edges = itertools.pairwise(self.ids.offsets.tolist())
+        for (name_start, name_stop), (start, stop), piece in zip(
+            name_edges, id_edges, self.pieces.tolist(), strict=True
+        ):
+            labels = None if self.labels is None else self.labels[start:stop]
+            yield Example(names[name_start:name_stop].decode(), piece, self.ids.values[start:stop], labels)
 
     def to_batch(self) -> pa.RecordBatch:
         offsets = self.ids.offsets

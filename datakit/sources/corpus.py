@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 import os
-import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -27,7 +25,7 @@ from datakit.sources.portions import VALIDATION, Portion, SourcePortion
 from datakit.sources.settings import ReadingSettings, SourceSettings
 from datakit.sources.splits import TRAIN
 
-__all__ = ["VALIDATION", "Corpus", "Paths", "Portion", "SourcePortion", "iter_documents", "path_list", "source_list"]
+__all__ = ["VALIDATION", "Corpus", "Paths", "Portion", "SourcePortion", "path_list", "source_list"]
 
 _SMALLEST_TASK = 8 << 20
 _LARGEST_TASK = 128 << 20
@@ -114,12 +112,12 @@ class Corpus:
         places = [described(given) for given in self._given]
         return [InputEntry(places, len(self._inputs), sum(input.size for input in self._inputs))]
 
-    def portions(self, run: Run) -> list[SourcePortion]:
-        """Scan the inputs, and divide them into tasks."""
+    def portions(self, run: Run, name: str = "") -> list[SourcePortion]:
+        """Scan the inputs, and divide them into tasks. Each further corpus of a run needs a `name`."""
         self._check_where()
         if run.settings.executor != "local":
             self._inputs = self._saved.shared(self._inputs, run.scratch("tables"))
-        found, extra_types = self._scan(run)
+        found, extra_types = self._scan(run, name)
         others = extras.named(extra_types, extras.OTHER)
         self.schema = pa.schema([*documents.SCHEMA, *others.values()])
         inputs = [replace(input, tested=()) if input.tested else input for input in self._inputs]
@@ -136,16 +134,16 @@ class Corpus:
             numbers[split] += 1
         return portions
 
-    def _scan(self, run: Run) -> tuple[dict[str, list[Extent]], pa.Schema]:
+    def _scan(self, run: Run, name: str) -> tuple[dict[str, list[Extent]], pa.Schema]:
         """Each input's extents, and the types of the tables' extra columns."""
         planned = scanning.plan_scans(self._inputs)
         largest = scanning.largest_in_place(self._inputs)
-        spools = [run.scratch("spool", f"{number}.arrows") for number in range(len(planned))]
+        spools = [run.scratch(f"spool{name}", f"{number}.arrows") for number in range(len(planned))]
         tasks = [
             Task(scanning.scan, (ranges, self._source, largest, spool), sum(len(part) for _, part in ranges))
             for ranges, spool in zip(planned, spools, strict=True)
         ]
-        scans = run.stage("scan", tasks, cheap_to_redo=True)
+        scans = run.stage(f"scan{name}", tasks, cheap_to_redo=True)
         scanned_types = [pa.ipc.read_schema(pa.py_buffer(scanned.extra_types)) for scanned in scans]
         extra_types = extras.unify([*scanned_types, extras.partition_types(self._inputs)])
         found: dict[str, list[Extent]] = {}
@@ -191,24 +189,6 @@ def _check_label(table: Input, label: str, settings: SourceSettings) -> None:
             f"{table.name}: no column of each row's {label} (found: {columns.listed(names)}). "
             f'Name one "{label}", or leave out --valid-by.'
         )
-
-
-def iter_documents(sources: Sequence[Any], settings: SourceSettings, out: str = "") -> Iterator[pa.RecordBatch]:
-    """Every document of the sources in order, read by this process, with one input's spool on disk at a time.
-
-    The rows that fail --where are not marked: `verify` finds them among an output's dropped documents.
-    """
-    saved = in_memory.Saved(sources)
-    inputs = discover(saved.paths, settings, out)
-    for _, same in itertools.groupby(inputs, lambda input: input.format == FILE or input.name):
-        group = list(same)
-        found: dict[str, list[Extent]] = {}
-        with tempfile.TemporaryDirectory(prefix="datakit-") as scratch:
-            for number, ranges in enumerate(scanning.plan_scans(group)):
-                spool = storage.join(scratch, str(number))
-                scanning.by_input(ranges, scanning.scan(ranges, settings, _LARGEST_TASK, spool), spool, found)
-            for contents, _ in extents.divide(group, found, settings, _LARGEST_TASK):
-                yield from extents.read(contents, settings)
 
 
 def _check_outside(inputs: Sequence[Input], out: str) -> None:

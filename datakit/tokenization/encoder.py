@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from datakit.arrays.copying import concatenate, take
 from datakit.arrays.kernels import Array
-from datakit.arrays.ragged import Ragged, RaggedBuilder, from_texts, replace_items, to_strings
+from datakit.arrays.ragged import Ragged, RaggedBuilder, from_texts, read_only, replace_items, to_strings
 from datakit.arrays.tokens import Tokens
 from datakit.arrays.utf8 import FIRST_NON_ASCII, LONGEST_CHARACTER, starts_character
 from datakit.errors import DatakitError
 from datakit.tokenization import anatomy, guard, schemes
 from datakit.tokenization.fast import Gigatoken
-from datakit.tokenization.placing import misspelled, place_tokens
+from datakit.tokenization.placing import misspelled, place_tokens, spell
 from datakit.tokenization.reference import Reference
 from datakit.tokenization.tokenizer import Tokenizer
 from datakit.tokenization.windows import Engine, encode_any_length, encode_in_windows
@@ -29,7 +29,7 @@ _FAST_ENGINES: dict[str, Callable[[Tokenizer, Array], Engine]] = {
     schemes.GIGATOKEN: Gigatoken,
     schemes.WORD_CACHE: WordCache,
 }
-_AT_A_TIME = 1 << 20  # Ids or bytes, for steps that need many times their size in memory.
+_AT_A_TIME = 1 << 20  # Bytes, for steps that need many times their size in memory.
 
 
 class _Engines(NamedTuple):
@@ -134,8 +134,7 @@ class Encoder:
         """The text of these ids, with the implicit leading space if there is one."""
         if self.spellings is None:
             return self.tokenizer.reference.decode(ids.tolist(), skip_special_tokens=False).encode()
-        parts = (ids[at : at + _AT_A_TIME] for at in range(0, len(ids), _AT_A_TIME))
-        return b"".join(take(self.spellings, part).values.data for part in parts)
+        return spell(read_only(ids), *self.spellings).tobytes()
 
     def tokenize(self, texts: Ragged, follows_cut: Array | bool = False) -> Tokens:
         """As `encode`, with each token's place in the text."""

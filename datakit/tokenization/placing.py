@@ -62,3 +62,22 @@ def _highest(data: Array) -> np.uint8:
     for i in range(len(data)):
         highest = max(highest, data[i])
     return highest
+
+
+@kernel
+def spell(ids: Array, letters: Array, letter_offsets: Array) -> Array:
+    """The bytes of these ids, where id `n` has `letters[letter_offsets[n]:letter_offsets[n + 1]]`."""
+    length = 0
+    for number in ids:
+        if number >= len(letter_offsets) - 1:
+            raise IndexError("an id is not in the vocabulary")
+        length += letter_offsets[np.uint64(number + 1)] - letter_offsets[np.uint64(number)]
+    text = np.empty(length, np.uint8)
+    done = np.uint64(0)
+    for number in ids:
+        at = letter_offsets[np.uint64(number)]
+        while at < letter_offsets[np.uint64(number + 1)]:
+            text[done] = letters[np.uint64(at)]
+            done += np.uint64(1)
+            at += 1
+    return text

@@ -1,58 +1,36 @@
 """Comparing what the examples spell with the sources: each document is in the shards, or listed as dropped."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from datakit.errors import UsageError
+import numpy as np
+
+from datakit.arrays.kernels import Array
 from datakit.kinds.base import Document, Mismatch, Undoer
-from datakit.kinds.digests import Digests, digest
+from datakit.kinds.digests import Digests, Tables, digest, holds
 from datakit.kinds.repository.names import repositories_and_paths
 from datakit.kinds.settings import MakingSettings
-from datakit.kinds.table import Undoers, recorded_settings
-from datakit.shards.ledger import read_listed
-from datakit.shards.manifest import InputEntry
 from datakit.shards.names import DROPPED
-from datakit.shards.output import TokenOutput
-from datakit.sources.corpus import iter_documents
-from datakit.sources.settings import SourceSettings
+from datakit.sources.corpus import SourcePortion
 
 
-def compare_with_sources(
-    output: TokenOutput, undoers: Undoers, draws: list[Digests], moved: list[str]
-) -> tuple[int, list[str]]:
-    """How many documents were rebuilt, and the problems. `moved` stands in for the sources that the manifest names."""
-    if moved and len(output.manifest.inputs) > 1:
-        raise UsageError(f"{output.folder}: was packed from several inputs. Verify each with its own sources.")
-    listed = read_listed(output, ["source"])
-    dropped = {digest(source.encode()) for batch in listed for source in batch["source"].to_pylist()}
-    comparisons = [_Comparison(draw, digests, dropped) for draw, digests in enumerate(draws)]
-    for entry in output.manifest.inputs:
-        settings = recorded_settings(output.manifest, entry)
-        undoer = undoers.of(settings)
-        for document in _documents(entry, moved, settings.source, output.folder):
-            for comparison in comparisons:
-                comparison.compare(document, undoer, settings)
-    problems = [problem for comparison in comparisons for problem in comparison.finish(output.folder)]
-    return comparisons[0].rebuilt, problems
+class Comparison:
+    """Of one draw with one task's documents, which come one by one."""
 
-
-class _Comparison:
-    """Of one draw with the documents, which come one by one."""
-
-    def __init__(self, draw: int, digests: Digests, dropped: set[int]) -> None:
-        digests.finish()
+    def __init__(self, draw: int, tables: Tables, dropped: Array, any_group: bool) -> None:
         self.rebuilt = 0
+        self.pieces_claimed = 0
+        self.problems: list[str] = []
         self._draw = draw
-        self._digests = digests
+        self._digests = Digests(tables, any_group)
         self._dropped = dropped
-        self._pieces_claimed = 0
-        self._problems: list[str] = []
 
     def compare(self, document: Document, undoer: Undoer[Any], settings: MakingSettings) -> None:
         pieces = len(self._digests.pieces(document.source))
-        self._pieces_claimed += pieces
+        self.pieces_claimed += pieces
         may_be_unsampled = self._draw > 0 and not undoer.keeps_all_text
-        if not pieces and (may_be_unsampled or digest(document.source.encode()) in self._dropped):
+        if not pieces and (may_be_unsampled or holds(self._dropped, digest(document.source.encode()))):
             return
         try:
             matches = undoer.matches(document, settings, self._digests)
@@ -66,21 +44,37 @@ class _Comparison:
         else:
             self._report(document.source, f"is in the sources, and neither in the shards nor in {DROPPED}.")
 
-    def finish(self, folder: str) -> list[str]:
-        unclaimed = self._digests.named_count - self._pieces_claimed
-        if unclaimed > 0:
-            self._report(folder, f"{unclaimed:,} examples are from no document of the sources.")
-        if self._digests.unnamed_left:
-            self._report(folder, f"{self._digests.unnamed_left:,} files in its examples are not in the sources.")
-        return self._problems
+    def found(self) -> list[Array]:
+        """The unnamed pieces, and the quotes."""
+        return [np.array(self._digests.found_unnamed, np.int64), np.array(self._digests.found_quotes, np.int64)]
 
     def _report(self, subject: str, problem: str) -> None:
-        draw = f" (draw {self._draw})" if self._draw else ""
-        self._problems.append(f"{subject}{draw}: {problem}")
+        self.problems.append(_worded(subject, self._draw, problem))
 
 
-def _documents(entry: InputEntry, moved: list[str], settings: SourceSettings, out: str) -> Iterator[Document]:
-    for batch in iter_documents(moved or entry.sources, settings, out):
-        sources = [(entry.prefix or "") + source for source in batch["source"].to_pylist()]
+def unclaimed(folder: str, draw: int, tables: Tables, pieces_claimed: int, found: list[list[Array]]) -> list[str]:
+    """The problems that show only once all documents are compared. `found` is that of each task."""
+    problems = []
+    if len(tables.named) > pieces_claimed:
+        problems.append(f"{len(tables.named) - pieces_claimed:,} examples are from no document of the sources.")
+    in_examples = Counter(tables.unnamed.tolist())
+    in_sources = Counter(key for unnamed, _ in found for key in unnamed.tolist())
+    quotes_left = np.setdiff1d(tables.quotes, np.concatenate([tables.quotes[:0], *(quotes for _, quotes in found)]))
+    strangers = (in_examples - in_sources).total() + len(quotes_left)
+    if strangers:
+        problems.append(f"{strangers:,} files in its examples are not in the sources.")
+    repeats = (in_sources - in_examples).total()
+    if repeats:
+        problems.append(f"{repeats:,} files are in the sources more often than in its examples.")
+    return [_worded(folder, draw, problem) for problem in problems]
+
+
+def _worded(subject: str, draw: int, problem: str) -> str:
+    return f"{subject} (draw {draw}): {problem}" if draw else f"{subject}: {problem}"
+
+
+def documents_of(portion: SourcePortion, prefix: str) -> Iterator[Document]:
+    for batch in portion.read():
+        sources = [prefix + source for source in batch["source"].to_pylist()]
         repositories, paths = repositories_and_paths(batch)
         yield from map(Document, sources, batch["content"].to_pylist(), repositories, paths)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from datakit import storage
 from datakit.arrays.ragged import Ragged, from_column, offsets_of
 from datakit.errors import DatakitError
-from datakit.kinds.digests import Digests
+from datakit.kinds.digests import Notes
 from datakit.kinds.table import Undoers
 from datakit.packing.stored import rejoined
 from datakit.shards.examples import Examples
@@ -17,7 +17,6 @@ from datakit.shards.manifest import Shard
 from datakit.shards.names import TOKENIZER
 from datakit.shards.output import Output, TokenOutput
 from datakit.shards.schema import IGNORED, id_dtype, shard_schema
-from datakit.sources.splits import TRAIN
 from datakit.tokenization import anatomy
 from datakit.tokenization.tokenizer import Tokenizer
 
@@ -46,27 +45,23 @@ def stray_shards(output: Output) -> list[str]:
 
 
 class TokenChecker:
-    """Checks shards of tokens one by one, and counts what the manifest claims of them.
+    """Checks shards of tokens one by one, and counts what the manifest claims of them."""
 
-    `digests` has one for each draw, or none. The splits other than train count towards each, so that every draw can be
-    compared with the sources as a whole output would be.
-    """
-
-    def __init__(self, output: TokenOutput, keep_digests: bool, any_group: bool) -> None:
+    def __init__(self, output: TokenOutput, rebuilds: bool) -> None:
         self._output = output
         self._tokenizer = Tokenizer.load(output.path(TOKENIZER))
         if self._tokenizer.checksum != output.manifest.tokenizer.checksum:
             raise DatakitError(f"{output.path(TOKENIZER)}: is not the tokenizer that made the shards. Copy it again.")
-        if keep_digests and anatomy.spellings(self._tokenizer) is None:
+        if rebuilds and anatomy.spellings(self._tokenizer) is None:
             raise DatakitError(
                 f"{output.folder}: the ids of its tokenizer do not spell the text, so no document can be rebuilt. "
                 "Leave out --source."
             )
+        self._is_control = np.zeros(self._tokenizer.vocab_size, bool)
+        self._is_control[self._tokenizer.special_ids] = True
         self.undoers = Undoers(output.manifest, self._tokenizer)
-        self.digests = [Digests(any_group) for _ in range(output.manifest.draws)] if keep_digests else []
-        self.counts: Counter[str] = Counter({"tokens.out": 0, "tokens.source": 0})
 
-    def check(self, shard: Shard) -> None:
+    def check(self, shard: Shard, counts: Counter[str], notes: Notes | None) -> None:
         path = self._output.path(shard.file)
         batches = read_shard(path, shard, check=True)
         try:
@@ -77,7 +72,7 @@ class TokenChecker:
             if held and self._output.manifest.count("examples.cut"):
                 held = [rejoined(batches)]
             for examples in held:
-                self._check_examples(examples, shard)
+                self._check_examples(examples, shard, counts, notes)
         except _Unsound as problem:
             raise DatakitError(f"{path}: {problem}. Make the output again with --overwrite.") from None
 
@@ -96,14 +91,13 @@ class TokenChecker:
         if manifest.labels:
             _check_labels(from_column(batch["labels"]), ids)
 
-    def _check_examples(self, examples: Examples, shard: Shard) -> None:
-        own_digests = [self.digests[shard.draw]] if self.digests and shard.split == TRAIN else self.digests
+    def _check_examples(self, examples: Examples, shard: Shard, counts: Counter[str], notes: Notes | None) -> None:
         tokens = len(examples.ids.values)
-        sentinels = int(np.isin(examples.ids.values, self._tokenizer.special_ids).sum())
-        self.counts["examples.total"] += examples.ids.size
-        self.counts["tokens.out"] += tokens
-        self.counts["tokens.sentinels"] += sentinels
-        self.counts["tokens.source"] += tokens - sentinels
+        sentinels = int(np.count_nonzero(self._is_control.take(examples.ids.values)))
+        counts["examples.total"] += examples.ids.size
+        counts["tokens.out"] += tokens
+        counts["tokens.sentinels"] += sentinels
+        counts["tokens.source"] += tokens - sentinels
         for example in examples.each():
             found = self.undoers.read(example)
             if found is None:
@@ -112,11 +106,11 @@ class TokenChecker:
             fault = undoer.fault(example)
             if fault:
                 raise _Unsound(f"{example.source} {fault}")
-            self.counts["examples.infilled"] += reading.infilled
+            counts["examples.infilled"] += reading.infilled
             if shard.draw == 0:
-                self.counts["documents.kept"] += undoer.documents_started(example, reading)
-            for digests in own_digests:
-                undoer.note(example, reading, digests)
+                counts["documents.kept"] += undoer.documents_started(example, reading)
+            if notes:
+                undoer.note(example, reading, notes)
 
 
 def _check_sizes(shard: Shard, rows: int, held: list[Examples]) -> None:

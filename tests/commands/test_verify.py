@@ -6,7 +6,9 @@ import pytest
 import datakit
 from datakit.shards.files import write_shard
 from tests import tokenizers as small
+from tests.kinds.editor.support import write_files
 from tests.outputs import command, edit_manifest, flip_a_bit, jsonl
+from tests.runtime.running import snapshot
 
 TEXTS = [small.CODE[: 500 * n] for n in range(12)]
 SHARD = "train/data-00000.arrow"
@@ -99,3 +101,30 @@ def test_the_command_takes_sources_that_have_moved_and_fails_with_status_1(out, 
     flip_a_bit(out / SHARD)
     result = command("verify", out)
     assert (result.returncode, SHARD in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+
+
+@pytest.mark.parametrize("flags", [{}, {"repo_level": True, "format": "qwen"}, {"preset": "editor", "draws": 2}])
+def test_many_tasks_find_what_one_does(tmp_path, monkeypatch, flags):
+    monkeypatch.setattr("datakit.verifying.tasks._TASK_BYTES", 1)
+    monkeypatch.setattr("datakit.sources.corpus._SMALLEST_TASK", 3000)
+    files = {f"m{number}.py": small.CODE[200 * number :][:600] for number in range(30)}
+    source = write_files(tmp_path / "repo", files)
+    out = tmp_path / "out"
+    manifest = datakit.infill(source, out=out, tokenizer=small.folder("gpt2"), filters="none", workers=1, **flags)
+    before = snapshot(out)
+    for workers in (1, 2):
+        checked = datakit.verify(out, source=True, workers=workers, scratch=tmp_path / "scratch")
+        assert checked["documents"] == manifest["counts"]["documents"]["kept"] == 30
+    assert snapshot(out) == before and not list((tmp_path / "scratch").iterdir())
+
+    (source / "m17.py").unlink()
+    with pytest.raises(datakit.DatakitError, match=r"from no document|not in the sources"):
+        datakit.verify(out, source=True, workers=1)
+
+
+def test_only_the_first_problems_are_listed(tmp_path):
+    data = jsonl(tmp_path / "d.jsonl", [f"text {number}" for number in range(50)])
+    datakit.tokenize(data, out=tmp_path / "out", tokenizer=small.folder("gpt2"))
+    jsonl(data, [f"other {number}" for number in range(50)])
+    with pytest.raises(datakit.DatakitError, match=r"d\.jsonl:20: differs.*\nAnd 30 more"):
+        datakit.verify(tmp_path / "out", source=True)

@@ -50,6 +50,14 @@ def documents(*sources, target=1 << 20, out="", **options):
     return rows
 
 
+def read_batches(source):
+    """As one task reads them."""
+    with temporary_run() as run:
+        reading = ReadingSettings(task_bytes=1 << 30, on_error="skip")
+        for portion in Corpus([source], SourceSettings(), reading, run.out).portions(run):
+            yield from portion.read()
+
+
 def noted(*sources, **options):
     """All the notes of a run, as one text."""
     with temporary_run() as run:

@@ -22,11 +22,10 @@ from hypothesis import strategies as st
 
 from datakit.errors import DatakitError
 from datakit.sources import extents, scanning, streams
-from datakit.sources.corpus import iter_documents
 from datakit.sources.discovery import discover
 from datakit.sources.formats import reader_of
 from datakit.sources.settings import SourceSettings
-from tests.sources.reading import column, cut, documents, jsonl, outcomes, saved, write
+from tests.sources.reading import column, cut, documents, jsonl, outcomes, read_batches, saved, write
 
 PIECES = [
     "class A {}",
@@ -161,7 +160,7 @@ def test_one_corpus_in_every_format(tmp_path, corpus, name):
     assert documents(source, target=10_000) == whole
     pieces = cut([source], SourceSettings(), tmp_path / "datakit-out", 10_000)
     assert len(pieces) >= 10 or name == "dictionary.arrow"
-    serial = [row for batch in iter_documents([str(source)], SourceSettings()) for row in batch.to_pylist()]
+    serial = [row for batch in read_batches(source) for row in batch.to_pylist()]
     assert essence(serial) == corpus
 
 
@@ -292,7 +291,7 @@ def test_a_damaged_row_group_costs_only_its_rows(tmp_path, corpus):
 def test_small_row_groups_are_read_together_and_a_damaged_one_alone(tmp_path):
     texts = [f"class A{i} {{}}" for i in range(500)]
     pq.write_table(pa.table({"content": texts}), tmp_path / "a.parquet", row_group_size=1)
-    (batch,) = iter_documents([str(tmp_path / "a.parquet")], SourceSettings())
+    (batch,) = read_batches(tmp_path / "a.parquet")
     assert batch["content"].to_pylist() == texts
     assert batch["source"].to_pylist() == [f"a.parquet:{row}" for row in range(1, 501)]
 
@@ -336,7 +335,7 @@ def test_over_two_gigabytes_in_one_row_group(tmp_path):
     count, text = 16_500, "x" * (128 << 10)
     repeated = pa.DictionaryArray.from_arrays(pa.array([0] * count, pa.int32()), [text])
     pq.write_table(pa.table({"text": repeated}), tmp_path / "a.parquet", store_schema=False)
-    sizes = [batch["content"].nbytes for batch in iter_documents([str(tmp_path)], SourceSettings())]
+    sizes = [batch["content"].nbytes for batch in read_batches(tmp_path)]
     assert sum(sizes) >= count * len(text) > 2**31 and max(sizes) < 6 << 20
 
 
@@ -351,10 +350,13 @@ def test_reading_imports_nothing_slow(tmp_path, corpus):
     write(tmp_path, {"code/A.java": "class A {}"} | {name: FORMATS[name](corpus) for name in list(FORMATS)[::3]})
     script = """if True:
         import sys
-        from datakit.sources.corpus import SourceSettings, iter_documents
+        from datakit.runtime.run import temporary_run
+        from datakit.sources.corpus import Corpus, ReadingSettings, SourceSettings
         slow = {"pandas", "polars", "datasets", "fsspec", "huggingface_hub", "pyarrow.dataset", "pyarrow.compute"}
         for sources in (sys.argv[1:2], sys.argv[2:]):
-            list(iter_documents(sources, SourceSettings(lang=("java",))))
+            with temporary_run() as run:
+                for portion in Corpus(sources, SourceSettings(lang=("java",)), ReadingSettings(), "").portions(run):
+                    list(portion.read())
             print(sorted(slow & set(sys.modules)))
     """
     command = [sys.executable, "-c", script, "code", *list(FORMATS)[::3]]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,18 +10,17 @@ import numpy as np
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import from_texts
 from datakit.errors import UsageError
-from datakit.infilling.formats import MIDDLE, PREFIX, SUFFIX, Format
+from datakit.infilling.formats import MIDDLE, PREFIX, SUFFIX
 from datakit.infilling.related import cut_chunks
 from datakit.infilling.requests import UNNAMED_SNIPPET, RequestLayout, as_served
 from datakit.infilling.undoing import Reading, Stretch
 from datakit.kinds.base import Document
-from datakit.kinds.digests import Digests, digest, is_excerpt
+from datakit.kinds.digests import Digests, Notes, is_excerpt
 from datakit.kinds.editor.serving import ServedEncoder
 from datakit.kinds.infill import InfillUndoer, has_sound_labels
 from datakit.kinds.settings import InfillCommand
 from datakit.shards.examples import Example
 from datakit.shards.schema import IGNORED
-from datakit.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,6 @@ class EditorReading(Reading):
 
 class EditorUndoer(InfillUndoer):
     keeps_all_text = False
-
-    def __init__(self, formats: Sequence[Format], tokenizer: Tokenizer) -> None:
-        super().__init__(formats, tokenizer)
-        self._noted_snippets: set[int] = set()
 
     @functools.cached_property
     def _layouts(self) -> list[RequestLayout]:
@@ -94,14 +89,12 @@ class EditorUndoer(InfillUndoer):
         assert isinstance(reading, EditorReading)
         return super().roles(reading) | {snippet.start: "snippet" for snippet in reading.snippets}
 
-    def note(self, example: Example, reading: Reading, digests: Digests) -> None:
+    def note(self, example: Example, reading: Reading, notes: Notes) -> None:
         assert isinstance(reading, EditorReading)
         texts = [self._own_text(example.ids, stretch, reading.layout) for stretch in reading.stretches]
-        digests.add(example.source, example.piece, b"".join(texts))
+        notes.add(example.source, example.piece, b"".join(texts))
         for snippet in self._snippet_texts(example.ids, reading):
-            if digest(snippet) not in self._noted_snippets:
-                self._noted_snippets.add(digest(snippet))
-                digests.add_unnamed(snippet, b"")
+            notes.add_quote(snippet)
 
     def _own_text(self, ids: Array, stretch: Stretch, layout: RequestLayout) -> bytes:
         """Without the spaces that the server adds."""
@@ -140,12 +133,11 @@ class EditorUndoer(InfillUndoer):
         yield self.spell(self.encoder.encode(from_texts([text]), follows_cut=True).values)
 
     def _claim_snippets(self, text: bytes, digests: Digests) -> None:
-        if not self._noted_snippets:
+        if not digests.has_quotes:
             return
         chunks = cut_chunks(from_texts([text]), np.ones(1, bool))
         for start, stop in zip(chunks.starts.tolist(), chunks.stops.tolist(), strict=True):
-            if digest(text[start:stop]) in self._noted_snippets:
-                digests.take_unnamed(text[start:stop], b"")
+            digests.find_quote(text[start:stop])
 
 
 def _earlier_middles(example: Example, layout: RequestLayout) -> list[Stretch]:

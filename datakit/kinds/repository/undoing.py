@@ -12,7 +12,7 @@ from datakit.infilling.formats import REPOSITORY_LAYOUTS, Format
 from datakit.infilling.repositories import path_line
 from datakit.infilling.undoing import Reading, Stretch
 from datakit.kinds.base import Document
-from datakit.kinds.digests import Digests, digest
+from datakit.kinds.digests import Digests, Notes, digest
 from datakit.kinds.infill import InfillUndoer, has_sound_labels
 from datakit.kinds.settings import InfillCommand
 from datakit.shards.examples import Example
@@ -64,16 +64,16 @@ class RepositoryUndoer(InfillUndoer):
         assert isinstance(reading, RepositoryReading)
         return int(example.piece == 0) + len(reading.earlier_files)
 
-    def note(self, example: Example, reading: Reading, digests: Digests) -> None:
+    def note(self, example: Example, reading: Reading, notes: Notes) -> None:
         assert isinstance(reading, RepositoryReading)
         name, *files = (
             self.spell(example.ids[stretch.start : stretch.stop]).removesuffix(reading.separator.encode())
             for stretch in (reading.name, *reading.earlier_files)
         )
         files.append(self.spell(reading.text_ids(example.ids)))
-        digests.add(example.source, example.piece, files[0], name)
+        notes.add(example.source, example.piece, files[0], name)
         for text in files[1:]:
-            digests.add_unnamed(text, name)
+            notes.add_unnamed(text, name)
 
     def matches(self, document: Document, settings: InfillCommand, digests: Digests) -> bool:
         forms = self._file_forms(document.repository, path_line(document.path), document.text)
@@ -102,4 +102,4 @@ def _spell_file(digests: Digests, source: str, repository: bytes, path: bytes, t
             return False
         position += length
         number += 1
-    return first_is_named or digests.take_unnamed(path + text[:unnamed_length], repository)
+    return first_is_named or digests.find_unnamed(path + text[:unnamed_length], repository)
