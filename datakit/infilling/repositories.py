@@ -21,6 +21,8 @@ _LINE_BREAKS[CARRIAGE_RETURN, LINE_FEED] = False
 
 # A file that must be divided anyway starts in the current example if one part in so many of that is free.
 _WORTH_FILLING = 4
+# To fill rows, any file does if so many tokens of it fit there.
+_FEWEST_FILLING_TOKENS = 32
 
 
 class Piece(NamedTuple):
@@ -57,13 +59,13 @@ def arrange(
 
 
 def group(
-    tokens: Tokens, wanted: Array, runs: Array, rooms: Array, costs: Array
+    tokens: Tokens, wanted: Array, runs: Array, rooms: Array, costs: Array, fills_rows: bool = False
 ) -> tuple[list[list[Piece]], list[int]]:
     """The pieces of each example, and the documents that have no place to cut where they need one.
 
     Documents of one run may share an example, which has `rooms[document]` tokens for its files. Each piece takes
-    `costs[document]` more than its text. Only a file that no example can hold is divided, and only an example's last
-    piece may stop short of its file's end.
+    `costs[document]` more than its text. Unless it `fills_rows`, only a file that no example can hold is divided. Only
+    an example's last piece may stop short of its file's end.
     """
     examples: list[list[Piece]] = []
     stuck = []
@@ -75,7 +77,7 @@ def group(
         last = offsets[document + 1]
         room = int(rooms[document])
         cost = int(costs[document])
-        if runs[document] != run or _needs_new_example(cost + last - first, left, room):
+        if runs[document] != run or _needs_new_example(last - first, cost, left, room, fills_rows):
             left = 0
         run = runs[document]
 
@@ -101,7 +103,9 @@ def group(
     return examples, stuck
 
 
-def _needs_new_example(length: int, left: int, room: int) -> bool:
-    if length <= left:
+def _needs_new_example(tokens: int, cost: int, left: int, room: int, fills_rows: bool) -> bool:
+    if cost + tokens <= left:
         return False
-    return length <= room or left < room // _WORTH_FILLING
+    if fills_rows:
+        return left < cost + _FEWEST_FILLING_TOKENS
+    return cost + tokens <= room or left < room // _WORTH_FILLING

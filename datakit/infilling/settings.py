@@ -28,6 +28,7 @@ class InfillSettings:
     )
     spm_rate: float = option(0.5, "The share of infilled pieces in SPM order, in formats that have it.", low=0, high=1)
     repo_level: bool = option(False, "Put a repository's files into examples together, with their paths.")
+    fill_rows: bool = option(False, "At --repo-level, divide any file that an example has only some room for.")
     train_on: Literal["all", "middle"] = option("all", "With middle, only middles and their stop tokens have a loss.")
     context: Literal["none", "related"] = option(
         "none", "With related, snippets of the repository's other files stand before an editor example's prompt."
@@ -38,6 +39,8 @@ class InfillSettings:
     preset: Literal["editor"] | None = option(None, "All that a completion model needs. A flag overrides its preset.")
 
     def __post_init__(self) -> None:
+        if self.fill_rows and not self.repo_level:
+            raise UsageError("--fill-rows is for --repo-level. Other examples fill their rows without it.")
         if self.is_editor:
             self._check_editor()
             return

@@ -27,6 +27,11 @@ from datakit.shards.manifest import Manifest, Shard
 ROOT = Path(__file__).parents[2]
 DATAKIT = (sys.executable, "-m", "datakit.cli")
 TIMEOUT = 300
+VARIANTS = {
+    "infill --pack": {"pack": True},
+    "infill --repo-level": {"repo_level": True, "format": "qwen", "fill_rows": True, "pack": True},
+    "infill --preset": {"preset": "editor", "draws": 2, "middles": 3, "pack": True},
+}
 
 
 def documents(count, seed=0):
@@ -46,9 +51,12 @@ class Workload:
         self.task_bytes = task_bytes
         self.sources = folder / "sources"
         self.sources.mkdir()
-        texts = documents(count)
-        pq.write_table(pa.table({"content": texts[::2]}), self.sources / "a.parquet", row_group_size=count // 40)
-        records = "".join(json.dumps({"content": text}) + "\n" for text in texts[1::2])
+        rows = [
+            {"content": text, "repository": f"r{number % 13}", "path": f"C{number}.java"}
+            for number, text in enumerate(documents(count))
+        ]
+        pq.write_table(pa.Table.from_pylist(rows[::2]), self.sources / "a.parquet", row_group_size=count // 40)
+        records = "".join(json.dumps(row) + "\n" for row in rows[1::2])
         (self.sources / "b.jsonl.gz").write_bytes(gzip.compress(records.encode(), 1, mtime=0))
         alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         vocab = {text: i for i, text in enumerate([*alphabet, "in", "int"])}
@@ -60,13 +68,14 @@ class Workload:
         tokenizer.save(str(self.tokenizer))
 
     def call(self, command, **settings):
-        """The input and the settings of a command. "infill --pack" is one too."""
-        name, _, pack = command.partition(" ")
+        """The input and the settings of a command. Each of `VARIANTS` is one too."""
+        name = command.partition(" ")[0]
+        settings = VARIANTS.get(command, {}) | settings
         if name == "pack":
             return name, self.reference("infill"), settings
         settings = {"task_bytes": self.task_bytes, "valid_fraction": 0.1, **settings}
         if name != "clean":
-            settings = {"tokenizer": self.tokenizer, "seq_len": 512, "pack": bool(pack), **settings}
+            settings = {"tokenizer": self.tokenizer, "seq_len": 512, **settings}
         return name, self.sources, settings
 
     def run(self, command, out, source=None, **settings):

@@ -1,6 +1,7 @@
 """A real Ray cluster gives the local run's bytes."""
 
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from datakit import DatakitError
+from tests.outputs import flip_a_bit
 from tests.runtime.ray_cluster import ray_environment, two_nodes
 from tests.runtime.running import (
     DATAKIT,
@@ -16,6 +18,7 @@ from tests.runtime.running import (
     Stall,
     Workload,
     differences,
+    finished,
     is_alive,
     parent,
     receipts,
@@ -27,7 +30,7 @@ from tests.runtime.running import (
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-COMMANDS = ("clean", "infill", "tokenize", "pack")
+COMMANDS = ("clean", "infill", "tokenize", "pack", "infill --repo-level", "infill --preset")
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +78,16 @@ def test_a_run_goes_from_ray_to_this_machine(work, cluster, stall, tmp_path):
     stall.end()
     assert not differences(snapshot(out), work.expected("infill"))
     assert before.items() <= stamps(out).items()
+
+
+def test_verify_runs_on_the_cluster_and_leaves_nothing(work, cluster, tmp_path):
+    out = shutil.copytree(work.reference("infill --repo-level"), tmp_path / "out")
+    words = ["verify", out, "--source", "--executor", "ray"]
+    assert finished(words, env=cluster.env)[0] == 0
+    flip_a_bit(next(out.glob("train/*.arrow")))
+    status, stderr = finished(words, env=cluster.env)
+    assert status == 1 and "its checksum differs" in stderr
+    assert os.listdir(tmp_path) == ["out"]
 
 
 def variables_of(pid):

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+import datakit
 from datakit import DatakitError
 from datakit.errors import UsageError
+from tests.outputs import flip_a_bit
 from tests.runtime.running import (
     DATAKIT,
     Stall,
@@ -89,6 +91,25 @@ def test_the_jobs_finish_alone_retry_a_lost_one_and_keep_other_writers_out(work,
     wait_until(lambda: not queue(name), 0.3)
     assert not differences(snapshot(out), work.expected("infill"))
     assert len(queue(name, "--states=FAILED")) == 1
+
+
+@pytest.mark.parametrize("command", ["infill --repo-level", "infill --preset"])
+def test_examples_that_draw_on_several_files_survive_a_lost_job(work, out, stall, command):
+    name = submit_and_die(work, command, out, stall, workers=2)
+    os.kill(stall.caught()[0], signal.SIGKILL)
+    stall.end()
+    wait_until(lambda: not queue(name), 0.3)
+    assert not differences(snapshot(out), work.expected(command))
+    assert len(queue(name, "--states=FAILED")) == 1
+
+
+def test_verify_runs_as_jobs_and_leaves_nothing(work, tmp_path):
+    out = shutil.copytree(work.reference("infill --preset"), tmp_path / "data" / "out")
+    assert datakit.verify(out, source=True, executor="slurm") == datakit.verify(out, source=True)
+    flip_a_bit(next(out.glob("train/*.arrow")))
+    with pytest.raises(DatakitError, match="its checksum differs"):
+        datakit.verify(out, executor="slurm")
+    assert os.listdir(out.parent) == ["out"]
 
 
 def test_the_same_command_follows_the_jobs_and_users_text_stays_text(work, stall, tmp_path, monkeypatch):

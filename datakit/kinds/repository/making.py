@@ -102,9 +102,11 @@ class RepositoryMaker:
         text_rooms = rooms - costs
         batch = filter_by_tokens(batch, tokens.ids.lengths, self._settings)
         batch = documents.drop(batch, text_rooms < LONGEST_CHARACTER, "path_too_long")
+        runs = to_numpy(batch["run"])
+        fills_rows = self._settings.infill.fill_rows
         loosened: set[int] = set()
         while True:
-            examples, stuck = group(tokens, documents.is_kept(batch), to_numpy(batch["run"]), rooms, costs)
+            examples, stuck = group(tokens, documents.is_kept(batch), runs, rooms, costs, fills_rows)
             if not stuck:
                 return batch, tokens, examples
             untried = sorted(set(stuck) - loosened)

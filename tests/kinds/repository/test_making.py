@@ -1,5 +1,6 @@
 """--repo-level: the layouts, the order of files, and that nothing is lost."""
 
+import json
 import re
 import unicodedata
 
@@ -59,14 +60,15 @@ def test_the_layouts_are_those_of_their_sources(tmp_path, format, settings, expe
     spans=st.sampled_from(["char", "token", "line", "syntax"]),
     seq_len=st.integers(40, 300),
     attempts=st.sampled_from([8, 8, 0]),
+    fill=st.booleans(),
 )
-def test_the_round_trip_is_lossless(tmp_path_factory, texts, tokenizer, format, spans, seq_len, attempts):
+def test_the_round_trip_is_lossless(tmp_path_factory, texts, tokenizer, format, spans, seq_len, attempts, fill):
     texts = [unicodedata.normalize("NFC", re.sub("[«»▁]", "x", text)) for text in texts]
     records = [{"repo": f"é{n % 2}", "path": f"d/{n}.py", "content": text} for n, text in enumerate(texts)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(repositories, "ATTEMPTS", attempts)  # At 0, every example takes the last resort.
         folder = tmp_path_factory.mktemp("trip")
-        out = infill(folder, records, tokenizer, format=format, spans=spans, seq_len=seq_len, rate=0.7)
+        out = infill(folder, records, tokenizer, format=format, spans=spans, seq_len=seq_len, rate=0.7, fill_rows=fill)
     speller, pieces = Speller(out), {}
     for example in examples(out):
         assert len(example["input_ids"]) <= seq_len
@@ -138,3 +140,18 @@ def test_what_cannot_work_is_refused(tmp_path):
     with pytest.raises(DatakitError, match="needs each file's path or repository"):
         infill(tmp_path, ["just text"])
     assert not (tmp_path / "out").exists()
+
+
+def test_fill_rows_divides_files_that_would_leave_rows_half_empty(tmp_path):
+    records = [{"repo": "r", "path": f"{n}.py", "content": small.CODE[n:][:3000]} for n in range(60)]
+    fills = []
+    for fill_rows in (False, True):
+        out = tmp_path / str(fill_rows)
+        flags = {"repo_level": True, "format": "qwen", "filters": "none", "pack": True, "fill_rows": fill_rows}
+        data = tmp_path / "data.jsonl"
+        data.write_text("".join(json.dumps(record) + "\n" for record in records))
+        fills.append(datakit.infill(data, out=out, tokenizer=small.folder("gpt2"), **flags)["counts"]["rows"]["fill"])
+        assert datakit.verify(out, source=True)["documents"] == 60
+    assert fills[0] < 0.8 and fills[1] > 0.96
+    with pytest.raises(UsageError, match="is for --repo-level"):
+        datakit.infill(data, out=out, fill_rows=True)
