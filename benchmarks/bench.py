@@ -27,12 +27,15 @@ class Bench:
     def medians(self, *arms: Arm) -> list[Measured]:
         return medians(arms, self._repeats)
 
+    def clear(self) -> None:
+        shutil.rmtree(self.out, ignore_errors=True)
+        self.out.mkdir(parents=True)
+
     def arm(self, *commands: list[str], cores: int | None = None, variables: dict[str, str] | None = None) -> Arm:
         """Commands that follow each other."""
 
         def run() -> Measured:
-            shutil.rmtree(self.out, ignore_errors=True)
-            self.out.mkdir(parents=True)
+            self.clear()
             parts = [measure(command, cores, **(variables or {})) for command in commands]
             return Measured(
                 seconds=sum(part.seconds for part in parts),

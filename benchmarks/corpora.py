@@ -141,8 +141,14 @@ class Corpora:
         )
         return self._made("large-repository.parquet", lambda path: _write_parquet(path, files))
 
+    def few_rows(self, count: int = 10) -> Path:
+        def write(path: Path) -> None:
+            pq.write_table(pq.read_table(self.short_texts())[:count], path, row_group_size=_ROWS_IN_A_GROUP)
+
+        return self._made(f"short-{count}.parquet", write)
+
     def one_row_groups(self) -> Path:
-        """20,000 short documents, as a writer leaves them that flushes each row."""
+        """Short documents, as a writer leaves them that flushes each row."""
 
         def write(path: Path) -> None:
             pq.write_table(pq.read_table(self.short_texts())[:ROW_GROUPS], path, row_group_size=1)
@@ -153,12 +159,13 @@ class Corpora:
         """Small files, ten to a folder, twenty folders deep."""
 
         def write(path: Path) -> None:
-            members = itertools.cycle(code for _, code in self._members())
+            members = itertools.cycle(comment + code for comment, code in self._members())
             for number, code in zip(range(DEEP_FILES), members, strict=False):
                 chain, depth = divmod(number // 10, 20)
                 folder = path.joinpath(f"module{chain}", *["package"] * depth)
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / f"C{number}.java").write_text(code)
+            (path / ".gitignore").write_text("*.class\nbuild/\n/target\n**/generated/**\n")
 
         return self._made("deep", write)
 

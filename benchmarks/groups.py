@@ -1,17 +1,15 @@
-"""The groups that `make bench` runs. Each yields rows of a table: what was measured, and the result."""
+"""The groups of `make bench` for the main job, its inputs and its options."""
 
 import functools
-import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.bench import Bench
 from benchmarks.corpora import LICENSES
 from benchmarks.measuring import Measured, datakit, measure
+from benchmarks.rows import Rows, added, against, printed, shown
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SELECTION_TIMES = 3  # Copies of the corpus for `where` and `strict`: enough that start-up does not hide their cost.
-Rows = Iterator[tuple[str, str]]
 
 
 def main(bench: Bench) -> Rows:
@@ -23,12 +21,12 @@ def main(bench: Bench) -> Rows:
 
     datatrove = bench.peer("peers.datatrove_stage", corpus, bench.codegen25)()
     usual = bench.peer("usual_recipe", corpus, bench.codegen25)()
-    losses = f"discards {_printed(usual, 'discarded'):.0%} of the tokens, cuts {_printed(usual, 'cut'):.0%}"
-    yield "`datasets.map` recipe", f"{_shown(usual)}; {losses} of its infill examples"
-    yield "datatrove, tokenizing only", _shown(datatrove)
-    yield "the floor", _shown(floor)
+    losses = f"discards {printed(usual, 'discarded'):.0%} of the tokens, cuts {printed(usual, 'cut'):.0%}"
+    yield "`datasets.map` recipe", f"{shown(usual)}; {losses} of its infill examples"
+    yield "datatrove, tokenizing only", shown(datatrove)
+    yield "the floor", shown(floor)
     for name, ours in (("`infill`, then `pack`", two_commands), ("`infill --pack`", one_command)):
-        yield name, f"{_against(ours, 'datatrove', datatrove)}; {ours.seconds / floor.seconds:.2f} times the floor"
+        yield name, f"{against(ours, 'datatrove', datatrove)}; {ours.seconds / floor.seconds:.2f} times the floor"
     bench.chart = {
         "datasets.map recipe": usual.seconds,
         "datatrove (tokenize only)": datatrove.seconds,
@@ -46,33 +44,19 @@ def linux(bench: Bench) -> Rows:
     return _against_floor(bench, "Linux, 1 GB", bench.corpora.linux())
 
 
-def workers(bench: Bench) -> Rows:
-    checksums = set()
-
-    def run(count: int) -> Measured:
-        measured = bench.infill_packed(bench.corpora.parquet(10), "--workers", count, cores=count)()
-        checksums.add(bench.checksum())
-        return measured
-
-    one, two = bench.medians(lambda: run(1), lambda: run(2))
-    same = "the same bytes" if len(checksums) == 1 else "DIFFERENT BYTES"
-    times = f"{two.seconds:.2f} s against {one.seconds:.2f} s: {one.seconds / two.seconds:.2f} times faster"
-    yield "10x: 2 workers against 1", f"{times}; {same}"
-
-
 def formats(bench: Bench) -> Rows:
     sources = [bench.corpora.parquet(), bench.corpora.json_lines(), bench.corpora.folder()]
     parquet, *others = bench.medians(*(bench.infill_packed(source, "--lang", "java") for source in sources))
     for name, other in zip(("JSON Lines", "folder"), others, strict=True):
-        yield name, f"{_shown(other)}; {other.seconds / parquet.seconds:.2f} times Parquet"
-    yield "10x: JSON Lines", _shown(bench.infill_packed(bench.corpora.json_lines(10))())
+        yield name, f"{shown(other)}; {other.seconds / parquet.seconds:.2f} times Parquet"
+    yield "10x: JSON Lines", shown(bench.infill_packed(bench.corpora.json_lines(10))())
 
 
 def smollm2(bench: Bench) -> Rows:
     corpus = bench.corpora.parquet()
     datatrove = bench.peer("peers.datatrove_stage", corpus, bench.tokenizer(SMOL))()
     [ours] = bench.medians(bench.infill_packed(corpus, "--tokenizer", SMOL))
-    yield "SmolLM2: `infill --pack`", _against(ours, "datatrove", datatrove)
+    yield "SmolLM2: `infill --pack`", against(ours, "datatrove", datatrove)
 
 
 def chat(bench: Bench) -> Rows:
@@ -80,7 +64,7 @@ def chat(bench: Bench) -> Rows:
     command = datakit("tokenize", chats, "--chat", "--pack", "--tokenizer", SMOL, "--out", bench.packed)
     [ours] = bench.medians(bench.arm(command))
     trl = bench.peer("peers.trl_chat", chats, SMOL)()
-    yield "`tokenize --chat --pack`", _against(ours, "TRL", trl)
+    yield "`tokenize --chat --pack`", against(ours, "TRL", trl)
 
 
 def packing(bench: Bench) -> Rows:
@@ -90,20 +74,20 @@ def packing(bench: Bench) -> Rows:
     )
     pack = datakit("pack", examples, "--out", bench.packed)
     trl, ours = bench.medians(bench.peer("peers.trl_pack", examples), bench.arm(pack))
-    fills = f"{bench.counts()['rows']['fill']:.2%} full against {_printed(trl, 'fill'):.2%}"
-    yield "`pack`, 300,000 examples", f"{_against(ours, 'TRL', trl)}; {fills}"
+    fills = f"{bench.counts()['rows']['fill']:.2%} full against {printed(trl, 'fill'):.2%}"
+    yield "`pack`, 300,000 examples", f"{against(ours, 'TRL', trl)}; {fills}"
 
 
 def base64(bench: Bench) -> Rows:
-    yield "500 MB of base64", _shown(bench.infill_packed(bench.corpora.base64())())
+    yield "500 MB of base64", shown(bench.infill_packed(bench.corpora.base64())())
 
 
 def small(bench: Bench) -> Rows:
     command = datakit("infill", bench.corpora.small_repository(), "--lang", "java", "--pack", "--out", bench.packed)
     empty_caches = {name: str(bench.out / name) for name in ("NUMBA_CACHE_DIR", "HF_HOME", "XDG_CACHE_HOME")}
-    yield "100 files, first run ever", _shown(bench.arm(command, variables=empty_caches)())
+    yield "100 files, first run ever", shown(bench.arm(command, variables=empty_caches)())
     [later] = bench.medians(bench.arm(command))
-    yield "100 files, later runs", _shown(later)
+    yield "100 files, later runs", shown(later)
 
 
 def where(bench: Bench) -> Rows:
@@ -119,7 +103,7 @@ def where(bench: Bench) -> Rows:
 
     plain, chosen = bench.medians(run, lambda: run("--where", condition))
     same = "the same bytes" if len(checksums) == 1 else "DIFFERENT BYTES"
-    yield f"{_SELECTION_TIMES}x: `--where`", f"{_added(chosen, plain, 'no condition')}; {same}"
+    yield f"{_SELECTION_TIMES}x: `--where`", f"{added(chosen, plain, 'no condition')}; {same}"
 
 
 def strict(bench: Bench) -> Rows:
@@ -135,7 +119,7 @@ def strict(bench: Bench) -> Rows:
     none, code, ours = bench.medians(lambda: run("none"), lambda: run("code"), lambda: run("strict"))
     for name, base in (("code", code), ("none", none)):
         kept = f"writes {tokens['strict'] / tokens[name]:.1%} of its tokens"
-        yield f"{_SELECTION_TIMES}x: `--filters strict`", f"{_added(ours, base, f'`--filters {name}`')}; {kept}"
+        yield f"{_SELECTION_TIMES}x: `--filters strict`", f"{added(ours, base, f'`--filters {name}`')}; {kept}"
 
 
 def editor(bench: Bench) -> Rows:
@@ -154,15 +138,9 @@ def editor(bench: Bench) -> Rows:
     for name, ours in zip(list(arms)[1:], others, strict=True):
         wall = tokens[name] / ours.seconds / (tokens[""] / plain.seconds)
         cpu = tokens[name] / ours.cpu_seconds / (tokens[""] / plain.cpu_seconds)
-        yield name, f"{_shown(ours)}; {wall:.2f} times the tokens a second of `infill --pack` ({cpu:.2f} by CPU time)"
+        yield name, f"{shown(ours)}; {wall:.2f} times the tokens a second of `infill --pack` ({cpu:.2f} by CPU time)"
     many = bench.infill_packed(bench.corpora.large_repository(), "--preset", "editor")()
-    yield "`--preset editor`, a repository of 100,000 files", _shown(many)
-
-
-GROUPS: dict[str, Callable[[Bench], Rows]] = {
-    group.__name__: group
-    for group in (main, large, linux, workers, formats, smollm2, chat, packing, base64, small, where, strict, editor)
-}
+    yield "`--preset editor`, a repository of 100,000 files", shown(many)
 
 
 def _with_floor(bench: Bench, corpus: Path) -> list[Measured]:
@@ -173,28 +151,6 @@ def _with_floor(bench: Bench, corpus: Path) -> list[Measured]:
 
 def _against_floor(bench: Bench, label: str, corpus: Path) -> Rows:
     floor, two_commands, one_command = _with_floor(bench, corpus)
-    yield f"{label}: the floor", _shown(floor)
+    yield f"{label}: the floor", shown(floor)
     for name, ours in (("`infill`, then `pack`", two_commands), ("`infill --pack`", one_command)):
-        yield f"{label}: {name}", f"{_shown(ours)}; {ours.seconds / floor.seconds:.2f} times the floor"
-
-
-def _shown(measured: Measured) -> str:
-    return f"{measured.seconds:.2f} s, {measured.memory / 1e9:.2f} GB"
-
-
-def _added(ours: Measured, base: Measured, name: str) -> str:
-    wall = ours.seconds / base.seconds - 1
-    cpu = ours.cpu_seconds / base.cpu_seconds - 1
-    return f"{ours.seconds:.2f} s against {base.seconds:.2f} s with {name}: {wall:+.1%}, and {cpu:+.1%} in CPU time"
-
-
-def _printed(measured: Measured, name: str) -> float:
-    """The figure that a peer printed under this name."""
-    return float(re.findall(rf"^{name} (\S+)$", measured.output, re.MULTILINE)[-1])
-
-
-def _against(ours: Measured, name: str, peer: Measured) -> str:
-    peer_time = f"{peer.seconds:.1f} s"
-    if "work_seconds" in peer.output:
-        peer_time += f", {_printed(peer, 'work_seconds'):.1f} s without its start-up"
-    return f"{_shown(ours)}; {peer.seconds / ours.seconds:.1f} times faster than {name} ({peer_time})"
+        yield f"{label}: {name}", f"{shown(ours)}; {ours.seconds / floor.seconds:.2f} times the floor"

@@ -7,9 +7,19 @@ from pathlib import Path
 
 import xxhash
 
+from benchmarks import groups, paths
 from benchmarks.bench import Bench
 from benchmarks.corpora import Corpora
-from benchmarks.groups import GROUPS
+
+GROUPS = {
+    group.__name__: group
+    for group in (
+        *(groups.main, groups.large, groups.linux, groups.formats, groups.smollm2, groups.chat, groups.packing),
+        *(groups.base64, groups.small, groups.where, groups.strict, groups.editor),
+        *(paths.serial, paths.workers, paths.deepseek, paths.syntax, paths.verify, paths.fragments),
+        *(paths.clean, paths.repositories),
+    )
+}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -8,6 +8,7 @@ import click
 import datakit
 from datakit.cli.options import Command, given, with_settings
 from datakit.commands.settings import CleanCommand, PackCommand
+from datakit.infilling.settings import with_implied
 from datakit.kinds.settings import InfillCommand, TokenizeCommand
 from datakit.settings import build, resolve
 
@@ -55,7 +56,7 @@ def clean(source: tuple[str, ...], **flags: Any) -> None:
 def _make(function: Callable[..., Any], group: type[Any], inputs: tuple[str, ...], flags: dict[str, Any]) -> None:
     values = resolve([group], given(flags))  # Once: --config may be a pipe, or be edited during the run.
     function(*inputs, **values)
-    _print_summary(build(group, values).out)
+    _print_summary(build(group, with_implied(values)).out)
 
 
 def _print_summary(out: str) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 import datakit
 from tests import tokenizers as small
-from tests.inspecting.support import inspected
+from tests.inspecting.support import command, inspected
 from tests.kinds.editor.support import STDLIB_JSON, shop, write_files
 from tests.kinds.editor.test_examples import infill
 from tests.outputs import examples, shard_bytes
@@ -66,3 +66,8 @@ def test_short_rows_keep_most_examples_and_workers_change_nothing(tmp_path):
 def test_settings_that_cannot_work_are_refused(tmp_path, flags, message):
     with pytest.raises(datakit.DatakitError, match=message):
         infill(STDLIB_JSON, tmp_path / "out", **FLAGS | flags)
+
+
+def test_the_command_takes_a_flag_that_needs_its_preset(tmp_path):
+    words = ["--preset", "editor", "--middles", 3, "--context", "related", "--tokenizer", small.folder("gpt2")]
+    assert "in a middle" in command("infill", STDLIB_JSON, "--lang", "python", *words, "--out", tmp_path / "out")

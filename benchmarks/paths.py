@@ -1,0 +1,112 @@
+"""The groups of `make bench` for start-up, scaling, and the paths off the main job."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.bench import Bench
+from benchmarks.corpora import DEEP_FILES, ROW_GROUPS
+from benchmarks.measuring import Measured, datakit, measure, python
+from benchmarks.rows import Rows, against, printed, shown
+
+_DEEPSEEK_CODER_PATTERNS = ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+")
+
+
+def serial(bench: Bench) -> Rows:
+    """All of `infill --pack` but its main stage, against all of the floor on a corpus of a few files."""
+    words = ("infill", bench.corpora.parquet(), "--filters", "none", "--pack", "--out", bench.packed)
+    whole = bench.arm(python("benchmarks.serial", *words))
+
+    def outside_stage() -> Measured:
+        measured = whole()
+        return measured._replace(seconds=measured.seconds - printed(measured, "stage_seconds"))
+
+    floor, ours = bench.medians(bench.peer("peers.floor", bench.corpora.few_rows(), bench.codegen25), outside_stage)
+    ratio = f"{ours.seconds / floor.seconds:.2f} times the floor's start-up ({floor.seconds:.2f} s)"
+    yield "on one core, before the first task and after the last", f"{ours.seconds:.2f} s; {ratio}"
+
+
+def workers(bench: Bench) -> Rows:
+    """Two runs side by side share only the machine, so they show what a second core can give."""
+    corpus = bench.corpora.parquet(10)
+    checksums = set()
+
+    def run(count: int) -> Measured:
+        measured = bench.infill_packed(corpus, "--workers", count, cores=count)()
+        checksums.add(bench.checksum())
+        return measured
+
+    def side_by_side() -> Measured:
+        words = ("infill", corpus, "--filters", "none", "--pack", "--workers", 1, "--out")
+        bench.clear()
+        with ThreadPoolExecutor(2) as threads:
+            return max(threads.map(lambda name: measure(datakit(*words, bench.out / name), cores=2), "ab"))
+
+    one, two, pair = bench.medians(lambda: run(1), lambda: run(2), side_by_side)
+    same = "the same bytes" if len(checksums) == 1 else "DIFFERENT BYTES"
+    times = f"{two.seconds:.2f} s against {one.seconds:.2f} s: {one.seconds / two.seconds:.2f} times faster"
+    share = f"{pair.seconds / 2 / two.seconds:.0%} of the rate of two runs side by side ({pair.seconds:.2f} s)"
+    yield "10x: 2 workers against 1", f"{times}; {share}; {same}"
+
+
+def deepseek(bench: Bench) -> Rows:
+    """codegen25's vocabulary with DeepSeek Coder's way of splitting, which is what decides the engine."""
+    spec = json.loads((bench.codegen25 / "tokenizer.json").read_bytes())
+    steps = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in _DEEPSEEK_CODER_PATTERNS
+    ]
+    steps.append({"type": "Digits", "individual_digits": True})
+    steps.append({"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False})
+    spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    tokenizer = bench.root / "deepseek.json"
+    tokenizer.write_text(json.dumps(spec))
+    bench.infill_packed(bench.corpora.few_rows(), "--tokenizer", tokenizer)()  # It compiles this engine's kernels.
+
+    corpus = bench.corpora.parquet()
+    arms = (bench.peer("peers.floor", corpus, bench.codegen25), bench.infill_packed(corpus, "--tokenizer", tokenizer))
+    floor, ours = bench.medians(*arms)
+    yield "DeepSeek Coder's pattern: `infill --pack`", _times(ours, "the floor", floor)
+
+
+def syntax(bench: Bench) -> Rows:
+    folder = bench.corpora.folder()
+    command = datakit("infill", folder, "--lang", "java", "--filters", "none", "--spans", "syntax", "--out", bench.out)
+    parsing, ours = bench.medians(bench.arm(python("benchmarks.syntax", folder, "--parse-only")), bench.arm(command))
+    yield "`--spans syntax`", _times(ours, "parsing alone", parsing)
+
+
+def verify(bench: Bench) -> Rows:
+    check = datakit("verify", bench.packed, "--source")
+    made, checked = bench.medians(bench.infill_packed(bench.corpora.short_texts()), lambda: measure(check))
+    yield "`verify --source`, 300,000 short documents", _times(checked, "their `infill --pack`", made)
+
+
+def fragments(bench: Bench) -> Rows:
+    """Inputs in very many small parts, against as many documents in ordinary row groups."""
+    corpora = bench.corpora
+    cases = (
+        ("Parquet in one-row groups", "group", ROW_GROUPS, corpora.one_row_groups()),
+        ("small files, 20 folders deep", "file", DEEP_FILES, corpora.deep_folder()),
+    )
+    for name, part, count, source in cases:
+        table, ours = bench.medians(bench.infill_packed(corpora.few_rows(count)), bench.infill_packed(source))
+        each = f"{1000 * ours.seconds / count:.3f} ms a {part}"
+        yield f"{name}, {count:,}", f"{_times(ours, 'an ordinary table', table)}; {each}"
+
+
+def clean(bench: Bench) -> Rows:
+    corpus = bench.corpora.parquet()
+    script = bench.arm(python("benchmarks.dedup_rensa", corpus, bench.out / "peer.parquet", 2, "tuned"))
+    command = bench.arm(datakit("clean", corpus, "--filters", "none", "--out", bench.out, "--workers", 2))
+    peer, ours = bench.medians(script, command)
+    yield "`clean`, 2 workers", against(ours, "the tuned `rensa` script", peer)
+
+
+def repositories(bench: Bench) -> Rows:
+    for flags in (["--repo-level"], ["--repo-level", "--fill-rows"]):
+        measured = bench.infill_packed(bench.corpora.parquet(), *flags)()
+        yield f"`{' '.join(flags)}`", f"{shown(measured)}; rows {bench.counts()['rows']['fill']:.2%} full"
+
+
+def _times(ours: Measured, name: str, base: Measured) -> str:
+    return f"{shown(ours)}; {ours.seconds / base.seconds:.2f} times as long as {name} ({base.seconds:.2f} s)"
