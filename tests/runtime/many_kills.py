@@ -7,6 +7,7 @@ A run is killed and started again until it ends by itself. Its bytes must then b
 
 import collections
 import contextlib
+import math
 import os
 import random
 import shutil
@@ -16,9 +17,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests import tokenizers
 from tests.outputs import jsonl
 from tests.runtime.launcher import launcher
 from tests.runtime.running import VARIANTS, Workload, differences, documents, snapshot
+from tests.trainers.adapting.test_command import QUICK, write_model, write_repository
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
 
@@ -56,32 +59,50 @@ def kill_until_done(launch, words, out, seconds, draw):
         kills += 1
 
 
-def main(wanted):
+def strike(folder, all_words, wanted, compared=snapshot):
+    """Kill these commands `wanted` times in all, each about as often."""
     draw = random.Random(0)
     kills = collections.Counter()
     runs = collections.Counter()
+    out = folder / "out"
+    references = {name: folder / f"reference {name}" for name in all_words}
+    records = Path(tempfile.mkdtemp(dir=folder))
+    with launcher(records, [words(references[name], 1) for name, words in all_words.items()]) as launch:
+        seconds = {}
+        for name, words in [*all_words.items()] * 2:
+            started = time.monotonic()
+            assert launch(words(out, 1)).wait()[0] == 0
+            seconds[name] = min(time.monotonic() - started, seconds.get(name, math.inf))
+            shutil.rmtree(out)
+        while kills.total() < wanted:
+            name = min(all_words, key=kills.__getitem__)
+            kills[name] += kill_until_done(launch, all_words[name], out, seconds[name], draw)
+            runs[name] += 1
+            assert not differences(compared(out), compared(references[name])), name
+            shutil.rmtree(out)
+    for name in all_words:
+        print(f"{name}: {runs[name]} runs ended in the right bytes, after {kills[name]} kills", flush=True)
+
+
+def adapt(folder):
+    write_repository(folder / "repository", range(40))
+    write_model(folder / "model", tokenizers.folder("gpt2"))
+    (folder / "quick.toml").write_text(QUICK)
+    words = ["adapt", folder / "repository", "--model", folder / "model", "--config", folder / "quick.toml", "--out"]
+    return lambda out, _: [*map(str, words), str(out)]
+
+
+def model_and_answers(out):
+    """Logs and reports hold times."""
+    return {name: (out / name).read_bytes() for name in ("final/model.safetensors", "predictions.jsonl")}
+
+
+def main(wanted):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        out = folder / "out"
-        work = Workload(folder, 120, task_bytes=80_000)
-        all_words = commands(work)
-        references = {name: folder / f"reference {name}" for name in all_words}
-        with launcher(folder, [words(references[name], 1) for name, words in all_words.items()]) as launch:
-            seconds = {}
-            for name, words in all_words.items():
-                started = time.monotonic()
-                assert launch(words(out, 1)).wait()[0] == 0
-                seconds[name] = time.monotonic() - started
-                shutil.rmtree(out)
-            while kills.total() < wanted:
-                name = min(all_words, key=kills.__getitem__)
-                kills[name] += kill_until_done(launch, all_words[name], out, seconds[name], draw)
-                runs[name] += 1
-                assert not differences(snapshot(out), snapshot(references[name])), name
-                shutil.rmtree(out)
-    for name in all_words:
-        print(f"{name}: {kills[name]} kills in {runs[name]} runs")
-    print(f"All {runs.total()} runs ended in the right bytes, after {kills.total()} kills.")
+        of_adapt = wanted // 25  # Each takes far longer.
+        strike(folder, {"adapt": adapt(folder)}, of_adapt, model_and_answers)
+        strike(folder, commands(Workload(folder, 120, task_bytes=80_000)), wanted - of_adapt)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from datakit.trainers.core.metrics import Validation
 from datakit.trainers.core.plan import make_plan
 from datakit.trainers.core.ranks import Ranks
 from datakit.trainers.core.reporting import Reporter, log, terminal_log
-from datakit.trainers.core.schedule import learning_rate
+from datakit.trainers.core.schedule import expected_steps, learning_rate
 from datakit.trainers.core.settings import TrainSettings, seconds
 from datakit.trainers.core.stages import write_as_model
 from datakit.trainers.core.steps import Stepper, explaining_memory, trained_tokens, validate
@@ -159,6 +159,9 @@ class _Run:
             if self.should_validate():
                 metrics.validation = validate(self.backend, self.plan.data, self.ranks)
             if self.reporter:
+                self.reporter.expect(
+                    expected_steps(self.step, self.plan.steps, self.seconds / self.plan.budget_seconds)
+                )
                 self.reporter.record(metrics)
             if self.finished or self.ranks.stop_signal or self.ranks.out_of_time:
                 self.save()

@@ -82,6 +82,11 @@ class Reporter:
         self._steps = steps
         self._next_line_at = 0.0
 
+    def expect(self, steps: int) -> None:
+        """The total that progress is shown against."""
+        self._steps = steps
+        self._bar.update(self._task, total=steps)
+
     def record(self, metrics: StepMetrics) -> None:
         values = metrics.by_name()
         self._metrics.write(msgspec.json.encode(values) + b"\n")  # A number that is not finite becomes null.

@@ -11,6 +11,13 @@ def total_steps(settings: TrainSettings, rows: int) -> int:
     return settings.steps or math.ceil(Fraction(str(settings.epochs)) * rows / settings.global_batch_size)
 
 
+def expected_steps(done: int, steps: int, budget_used: float) -> int:
+    """Where the run will end, if its pace holds and --time-budget ends it sooner than its `steps` do."""
+    if budget_used * steps <= done:
+        return steps
+    return max(math.ceil(done / budget_used), done)
+
+
 def learning_rate(settings: TrainSettings, step: int, steps: int, budget_used: float = 0.0) -> float:
     """The rate of `step` (from 1): the peak at the last warm-up step, and the final rate at step `steps`.
 

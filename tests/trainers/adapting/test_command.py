@@ -236,3 +236,13 @@ def test_refusals_come_before_anything_is_written(tmp_path, monkeypatch):
     with pytest.raises(DatakitError, match="does not fit"):
         datakit.adapt("my-repo", model=MODEL, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_model_that_never_infilled_gets_several_middles_unless_the_user_shapes_the_examples(first, tmp_path):
+    def middles(out):
+        return json.loads(Path(out, "data/manifest.json").read_text())["settings"]["middles"]
+
+    datakit.adapt("my-repo", model="plain", out=tmp_path / "plain", config="quick.toml")
+    (tmp_path / "all.toml").write_text(f'{QUICK}[infill]\ntrain_on = "all"\n')
+    datakit.adapt("my-repo", model="plain", out=tmp_path / "all", config=tmp_path / "all.toml")
+    assert [middles(out) for out in ("adapted", tmp_path / "plain", tmp_path / "all")] == [1, 8, 1]

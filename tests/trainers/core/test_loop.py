@@ -267,6 +267,7 @@ def test_a_time_budget_ends_the_schedule_and_lasts_across_launches(tiny, tmp_pat
         clock.now += 3600
         train_with(MinuteSteps, **settings)
         assert column(metrics(tmp_path), "lr") == pytest.approx([0.01, 0.008, 0.006, 0.004, 0.002])
+    assert "step 5/5 " in (tmp_path / "train.log").read_text()
     assert metrics(tmp_path)[-1]["eval_loss"] == pytest.approx(validation_loss(tmp_path / "final", tiny["data"]))
 
 
