@@ -10,6 +10,7 @@ from datakit.trainers.evaluation.documents import Document
 from datakit.trainers.evaluation.spans import Span
 
 _COLUMNS = ("prompt", "canonical_solution", "suffix")
+_SANTACODER_COLUMNS = {"name", "language", "tests"}
 
 
 def read_benchmark(path: str, samples: int | None, seed: int) -> list[tuple[Document, Span]]:
@@ -24,6 +25,9 @@ def read_benchmark(path: str, samples: int | None, seed: int) -> list[tuple[Docu
                     f"A benchmark has the columns {', '.join(_COLUMNS)}."
                 )
         prefix, middle, suffix = (row[name].encode(errors="replace") for name in _COLUMNS)
+        if row.keys() >= _SANTACODER_COLUMNS:  # Its middle is one line, and the breaks on both sides are left out.
+            prefix += b"\n" if prefix else b""
+            suffix = b"\n" + suffix
         text = prefix + middle + suffix
         source = str(row.get("task_id") or f"{path}:{number}")
         language = str(row["language"]).lower() if row.get("language") else None

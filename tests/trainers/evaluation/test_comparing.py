@@ -119,6 +119,19 @@ def test_a_benchmark_is_scored_whole_on_its_own_masks(work, tmp_path):
     assert len(evaluate(work / "model", benchmark=path, samples=2)[1]) == 2
 
 
+def test_santacoders_lines_get_their_line_breaks_back(work, tmp_path):
+    row = {
+        "name": "f",
+        "language": "py",
+        "prompt": "def f():",
+        "canonical_solution": "    a = 1",
+        "suffix": "    b = 2",
+    }
+    (tmp_path / "bench.jsonl").write_text(json.dumps(row | {"tests": ""}))
+    (answer,) = evaluate(work / "model", benchmark=tmp_path / "bench.jsonl")[1]
+    assert (answer.prefix, answer.middle, answer.suffix) == ("def f():\n", "    a = 1", "\n    b = 2")
+
+
 def test_a_wrong_benchmark(work, tmp_path):
     (tmp_path / "bench.jsonl").write_text('{"prompt": "x", "canonical_solution": "y"}\n')
     words = ["eval", work / "model", "--benchmark", tmp_path / "bench.jsonl"]
