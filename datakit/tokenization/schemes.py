@@ -147,7 +147,8 @@ def find_walls(spec: Json, spelled: Ragged) -> NDArray[np.bool_]:
     scheme = scheme_of(spec)
     if scheme:
         for before, after in scheme.walls:
-            walls[np.ix_(list(before.encode()), list(after.encode()))] = True
+            for byte in before.encode():
+                walls[byte, list(after.encode())] = True
         unbreakable = from_texts(token["content"] for token in spec["added_tokens"] if not token["special"])
     else:
         # There is no split pattern, but no merge can cross two bytes that are neighbours in no token.
