@@ -355,7 +355,8 @@ def test_reading_imports_nothing_slow(tmp_path, corpus):
         slow = {"pandas", "polars", "datasets", "fsspec", "huggingface_hub", "pyarrow.dataset", "pyarrow.compute"}
         for sources in (sys.argv[1:2], sys.argv[2:]):
             with temporary_run() as run:
-                for portion in Corpus(sources, SourceSettings(lang=("java",)), ReadingSettings(), "").portions(run):
+                corpus = Corpus(sources, SourceSettings(lang=("java",)), ReadingSettings(), run.out)
+                for portion in corpus.portions(run):
                     list(portion.read())
             print(sorted(slow & set(sys.modules)))
     """

@@ -19,8 +19,8 @@ from datakit.sources.settings import SourceSettings
 
 _MOST_ROWS = 4096
 _READ_BYTES = 16 << 20  # What one read may expand to, if all its rows are the longest value over again.
-_SMALL_GROUP = 32 << 20  # From columns that are stored in at most so many bytes, a few long rows are read at once:
-_FEW_ROWS_BYTES = 8 * _SMALL_GROUP  # as many as could expand to this.
+_FEW_ROWS = 8  # So many rows may always be read at once, from columns that are stored in at most
+_SMALL_GROUP = 32 << 20  # this many bytes.
 _MANY_ROWS = 256
 _LONG_ROW = 4096
 
@@ -205,7 +205,7 @@ def _safe_rows(input: Input, file: pq.ParquetFile, group: Extent, names: list[st
     has_few_long_rows = size <= _SMALL_GROUP and group.size >= _LONG_ROW * group.rows
     # Opening a compressed file again would unpack it again.
     if has_few_long_rows or (bound < wanted and streams.is_compressed(input)):
-        bound = _FEW_ROWS_BYTES // min(max(size, 1), _SMALL_GROUP)
+        bound = max(bound, _FEW_ROWS)
     elif bound < min(wanted, _MANY_ROWS):
         as_dictionaries = _open(input, [chunk.path_in_schema for chunk in repeating])
         first_rows = as_dictionaries.iter_batches(1, [group.start], names, use_threads=False)
