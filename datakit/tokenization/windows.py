@@ -16,6 +16,7 @@ from datakit.arrays.ragged import Ragged, RaggedBuilder
 from datakit.arrays.utf8 import starts_character
 
 _LONG_BYTES = 1 << 20  # Up to this length, a text is tokenized whole.
+_HUGE_BYTES = 16 << 20  # After more, memory is given back. After less, taking it again would cost more than it saves.
 _WINDOW_BYTES = 256 << 10
 _OVERLAP_BYTES = 4096
 _SHIFTS = 256  # In a run such as "0000...", the tokens depend on where a window starts. This many starts are tried.
@@ -55,7 +56,8 @@ def encode_any_length(texts: Ragged, engine: Engine, engine_after_cut: Engine) -
         ids.end_item()
         done = i + 1
     ids.add_items(engine.encode(texts.items(done, texts.size)))
-    memory.release_freed()
+    if len(texts.values) > _HUGE_BYTES:
+        memory.release_freed()
     return ids.finish()
 
 

@@ -206,6 +206,8 @@ def _safe_rows(input: Input, file: pq.ParquetFile, group: Extent, names: list[st
     # Opening a compressed file again would unpack it again.
     if has_few_long_rows or (bound < wanted and streams.is_compressed(input)):
         bound = max(bound, _FEW_ROWS)
+    elif size > _SMALL_GROUP and group.rows <= _MOST_ROWS:  # Small reads cost less than reading its dictionary twice.
+        bound = _FEW_ROWS * _SMALL_GROUP // size
     elif bound < min(wanted, _MANY_ROWS):
         as_dictionaries = _open(input, [chunk.path_in_schema for chunk in repeating])
         first_rows = as_dictionaries.iter_batches(1, [group.start], names, use_threads=False)
