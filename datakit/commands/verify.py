@@ -35,7 +35,8 @@ def verify(folder: str | os.PathLike[str], source: bool | Paths = False, **setti
     if moved and isinstance(output, TokenOutput) and len(output.manifest.inputs) > 1:
         raise UsageError(f"{output.folder}: was packed from several inputs. Verify each with its own sources.")
 
-    place = output.folder if given.executor == "local" else _absolute(output.folder)  # Tasks may run in other folders.
+    # A cluster's tasks may run in other folders.
+    place = output.folder if given.executor == "local" else storage.absolute(output.folder)
     verifier = Verifier(place, _new_scratch(given, place), rebuilds=source is not False, has_moved=bool(moved))
     try:
         verifier.open()
@@ -84,9 +85,5 @@ def _run_settings(given: VerifySettings, output: Output) -> RunSettings:
 
 def _new_scratch(given: VerifySettings, folder: str) -> str:
     default = tempfile.gettempdir() if given.executor == "local" else posixpath.dirname(folder)
-    return storage.join(_absolute(given.scratch or default), f"datakit-verify-{os.urandom(6).hex()}")
-
-
-def _absolute(folder: str) -> str:
-    folder = storage.normalize(folder)
-    return folder if storage.is_url(folder) else os.path.abspath(folder)
+    parent = storage.absolute(storage.normalize(given.scratch or default))
+    return storage.join(parent, f"datakit-verify-{os.urandom(6).hex()}")

@@ -29,10 +29,6 @@ class EarlierMiddles(NamedTuple):
     stops: Array
 
 
-def wants_earlier(cursors: Cursors) -> Array:
-    return _want(cursors.keys)
-
-
 def choose_earlier(data: Array, cursors: Cursors, windows: Windows, most: int) -> EarlierMiddles:
     places = np.repeat(windows.lines, 3 * most).reshape(len(windows.lines), most, 3)
     if most:
@@ -42,14 +38,14 @@ def choose_earlier(data: Array, cursors: Cursors, windows: Windows, most: int) -
 
 
 @kernel
-def _want(keys: Array) -> Array:
+def wants_earlier(keys: Array) -> Array:
     return np.array([uniform(key, EARLIER_MIDDLES) < _SHARE_WITH_EARLIER for key in keys], np.bool_)
 
 
 @kernel
 def _choose(data: Array, keys: Array, windows: Windows, places: Array) -> None:
     """Go up line by line from each cursor, and fill `places[example, middle]` with a line, a start and a stop."""
-    for example in np.flatnonzero(_want(keys)):
+    for example in np.flatnonzero(wants_earlier(keys)):
         key = draw(keys[example], np.uint64(EARLIER_MIDDLES))
         top = windows.starts[example]
         text = data[top : windows.lines[example]]

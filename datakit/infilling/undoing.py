@@ -67,7 +67,7 @@ class Reader:
         stops = [*positions.tolist(), len(ids)]
         starts = [start, *(stop + 1 for stop in stops[:-1])]
         for gaps in self._layouts.get(sentinels, ()):
-            stretches = list(map(Stretch, starts, stops, gaps))
+            stretches = list(map(Stretch._make, zip(starts, stops, gaps, strict=True)))
             if all(stretch.segments or stretch.start == stretch.stop for stretch in stretches):
                 filled = [stretch for stretch in stretches if stretch.segments]
                 return Reading(sorted(filled, key=lambda stretch: stretch.segments), infilled=len(sentinels) > 1)

@@ -138,8 +138,6 @@ class ChatUndoer(Undoer[TokenizeCommand]):
     def __init__(self, formats: Sequence[Format], tokenizer: Tokenizer) -> None:
         super().__init__(formats, tokenizer)
         self._renderers: dict[str | None, Renderer] = {}  # By date.
-        self._is_control = np.zeros(tokenizer.vocab_size, bool)
-        self._is_control[tokenizer.special_ids] = True
 
     def read(self, example: Example) -> Reading | None:
         if example.labels is None:
@@ -152,7 +150,7 @@ class ChatUndoer(Undoer[TokenizeCommand]):
             return "has no token that is trained on"
         for start, end in edges.reshape(-1, 2).tolist():
             stop_follows = end < len(example.ids) and example.ids[end] == self.tokenizer.eos_id
-            if stop_follows and not self._is_control[example.ids[start:end]].any():
+            if stop_follows and not self.tokenizer.is_control[example.ids[start:end]].any():
                 return "has an answer whose end token is not trained on"
         return None
 

@@ -6,7 +6,6 @@ scratch files are in `.datakit/`, which is removed once the manifest is there.
 
 import contextlib
 import logging
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,8 +44,7 @@ def run_job(out: str, settings: RunSettings, identity: Identity, work: Work, aga
     settings.warn_of_unused()
     if settings.executor != "local" and out.startswith("memory://"):
         raise UsageError(f"{out}: only this process can see it. Choose another --out, or --executor local.")
-    absolute_out = out if storage.is_url(out) else os.path.abspath(out)  # Tasks may run in other folders.
-    job = Job(absolute_out, settings, identity.command, again)
+    job = Job(storage.absolute(out), settings, identity.command, again)  # Tasks may run in other folders.
     with explaining_failures(out), ending_on_sigterm():
         check_ownership(out)
         is_finished = not _starts_afresh(job, identity) and _is_finished(out, identity)

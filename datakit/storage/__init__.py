@@ -2,7 +2,7 @@
 
 from datakit.storage.checksums import checksum
 from datakit.storage.failures import StorageError, explain, is_failure
-from datakit.storage.paths import is_url, join, normalize
+from datakit.storage.paths import absolute, is_url, join, normalize
 from datakit.storage.publishing import TEMPORARY, Unpublished, discard, make_folder, publish, remove, sync
 from datakit.storage.reading import exists, list_names, open_read, read_bytes, read_json, read_range, size, sizes
 from datakit.storage.stores import filesystem
@@ -13,6 +13,7 @@ __all__ = [
     "NewFile",
     "StorageError",
     "Unpublished",
+    "absolute",
     "checksum",
     "create",
     "deferred_publishing",

@@ -19,3 +19,8 @@ def normalize(path: str | os.PathLike[str]) -> str:
 
 def join(path: str, *names: str) -> str:
     return "/".join([path.rstrip("/"), *names])
+
+
+def absolute(path: str) -> str:
+    """A path or URL that means the same in every folder."""
+    return path if is_url(path) else os.path.abspath(path)

@@ -6,8 +6,10 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
+import numpy as np
 import tokenizers
 import xxhash
+from numpy.typing import NDArray
 
 from datakit import storage
 from datakit.errors import DatakitError
@@ -61,6 +63,13 @@ class Tokenizer:
         model = self.spec["model"]
         unknown = model.get("unk_id", self.vocab.get(model.get("unk_token")))
         return [token["id"] for token in self.spec["added_tokens"] if token["special"] and token["id"] != unknown]
+
+    @cached_property
+    def is_control(self) -> NDArray[np.bool_]:
+        """For each id, whether it is among `special_ids`."""
+        table = np.zeros(self.vocab_size, bool)
+        table[self.special_ids] = True
+        return table
 
     @property
     def eos_id(self) -> int:

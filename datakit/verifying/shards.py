@@ -57,8 +57,6 @@ class TokenChecker:
                 f"{output.folder}: the ids of its tokenizer do not spell the text, so no document can be rebuilt. "
                 "Leave out --source."
             )
-        self._is_control = np.zeros(self._tokenizer.vocab_size, bool)
-        self._is_control[self._tokenizer.special_ids] = True
         self.undoers = Undoers(output.manifest, self._tokenizer)
 
     def check(self, shard: Shard, counts: Counter[str], notes: Notes | None) -> None:
@@ -93,7 +91,7 @@ class TokenChecker:
 
     def _check_examples(self, examples: Examples, shard: Shard, counts: Counter[str], notes: Notes | None) -> None:
         tokens = len(examples.ids.values)
-        sentinels = int(np.count_nonzero(self._is_control.take(examples.ids.values)))
+        sentinels = int(np.count_nonzero(self._tokenizer.is_control.take(examples.ids.values)))
         counts["examples.total"] += examples.ids.size
         counts["tokens.out"] += tokens
         counts["tokens.sentinels"] += sentinels

@@ -37,7 +37,7 @@ from datakit.verifying.comparing import Comparison, documents_of, unclaimed
 from datakit.verifying.shards import TokenChecker, check_documents, stray_shards
 from datakit.verifying.sums import wrong_sums
 
-MOST_PROBLEMS = 20
+_MOST_PROBLEMS = 20
 _TASK_BYTES = 4 << 20  # Smaller shards share a task.
 
 
@@ -48,7 +48,7 @@ class Findings(msgspec.Struct):
 
     @classmethod
     def of(cls, problems: list[str], counts: dict[str, int] | None = None) -> "Findings":
-        return cls(problems[:MOST_PROBLEMS], len(problems), counts or {})
+        return cls(problems[:_MOST_PROBLEMS], len(problems), counts or {})
 
     @classmethod
     def total(cls, parts: Sequence["Findings"]) -> "Findings":
@@ -56,7 +56,7 @@ class Findings(msgspec.Struct):
         for part in parts:
             counts.update(part.counts)
         problems = [problem for part in parts for problem in part.problems]
-        return cls(problems[:MOST_PROBLEMS], sum(part.problem_count for part in parts), counts)
+        return cls(problems[:_MOST_PROBLEMS], sum(part.problem_count for part in parts), counts)
 
 
 class _Index(NamedTuple):
@@ -180,11 +180,14 @@ def _task_shards(shards: list[Shard]) -> Iterator[list[Shard]]:
     """Each task's shards, all of one split and draw."""
     for _, same in itertools.groupby(shards, lambda shard: (shard.split, shard.draw)):
         own: list[Shard] = []
+        size = 0
         for shard in same:
-            if _size(own) >= _TASK_BYTES:
+            if size >= _TASK_BYTES:
                 yield own
                 own = []
+                size = 0
             own.append(shard)
+            size += shard.bytes
         yield own
 
 

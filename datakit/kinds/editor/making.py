@@ -72,7 +72,7 @@ class EditorMaker:
         if settings.infill.middles > 1 and not (format.has_three_sentinels and format.is_suffix_first):
             raise UsageError(
                 f"--middles needs the middle's sentinel right after the prefix, which the format {format.name} lacks. "
-                "A model that already infills gains nothing from it, so leave it out."
+                "For a model that already infills, leave it out."
             )
         self._earlier_count = settings.infill.middles - 1
         self._earlier_room = min(_EARLIER_MIDDLE_TOKENS * self._earlier_count, int(_MOST_EARLIER_SHARE * self._room))
@@ -95,7 +95,7 @@ class EditorMaker:
             snippets = no_snippets(len(cursors.starts))
         rooms = self._room - snippets.lengths
         if self._earlier_count:
-            rooms -= self._earlier_room * wants_earlier(cursors)
+            rooms -= self._earlier_room * wants_earlier(cursors.keys)
         windows = choose_windows(tokens, cursors, rooms)
         earlier = choose_earlier(tokens.texts.values, cursors, windows, self._earlier_count)
         drafts = self._draft(tokens.texts, cursors, windows, snippets, earlier)
