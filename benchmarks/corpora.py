@@ -20,7 +20,6 @@ import pyarrow.parquet as pq
 
 Document = tuple[str, str]  # A path and a text.
 LICENSES = ("mit", "apache-2.0", "bsd-3-clause")
-ROW_GROUPS = 20_000
 DEEP_FILES = 50_000
 _ROWS_IN_A_GROUP = 1000
 
@@ -141,19 +140,11 @@ class Corpora:
         )
         return self._made("large-repository.parquet", lambda path: _write_parquet(path, files))
 
-    def few_rows(self, count: int = 10) -> Path:
+    def few_rows(self, count: int = 10, rows_in_group: int = _ROWS_IN_A_GROUP) -> Path:
         def write(path: Path) -> None:
-            pq.write_table(pq.read_table(self.short_texts())[:count], path, row_group_size=_ROWS_IN_A_GROUP)
+            pq.write_table(pq.read_table(self.short_texts())[:count], path, row_group_size=rows_in_group)
 
-        return self._made(f"short-{count}.parquet", write)
-
-    def one_row_groups(self) -> Path:
-        """Short documents, as a writer leaves them that flushes each row."""
-
-        def write(path: Path) -> None:
-            pq.write_table(pq.read_table(self.short_texts())[:ROW_GROUPS], path, row_group_size=1)
-
-        return self._made("one-row-groups.parquet", write)
+        return self._made(f"short-{count}-by-{rows_in_group}.parquet", write)
 
     def deep_folder(self) -> Path:
         """Small files, ten to a folder, twenty folders deep."""

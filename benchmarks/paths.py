@@ -4,10 +4,11 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.bench import Bench
-from benchmarks.corpora import DEEP_FILES, ROW_GROUPS
+from benchmarks.corpora import DEEP_FILES
 from benchmarks.measuring import Measured, datakit, measure, python
 from benchmarks.rows import Rows, against, printed, shown
 
+_ROW_GROUPS = 20_000
 _DEEPSEEK_CODER_PATTERNS = ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+")
 
 
@@ -85,7 +86,7 @@ def fragments(bench: Bench) -> Rows:
     """Inputs in very many small parts, against as many documents in ordinary row groups."""
     corpora = bench.corpora
     cases = (
-        ("Parquet in one-row groups", "group", ROW_GROUPS, corpora.one_row_groups()),
+        ("Parquet in one-row groups", "group", _ROW_GROUPS, corpora.few_rows(_ROW_GROUPS, rows_in_group=1)),
         ("small files, 20 folders deep", "file", DEEP_FILES, corpora.deep_folder()),
     )
     for name, part, count, source in cases:

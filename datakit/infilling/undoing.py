@@ -1,6 +1,6 @@
 """Reading an example back: which of its ids are sentinels, and in what order its text belongs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from datakit.arrays.kernels import Array
 from datakit.infilling.formats import Format, Gaps, split_layout
+from datakit.tokenization.tokenizer import Tokenizer
 
 
 class Stretch(NamedTuple):
@@ -29,14 +30,12 @@ class Reading:
 
 
 class Reader:
-    """Parses the examples of an output, given its formats and its tokenizer's vocabulary and control ids."""
+    """Parses the examples of an output, given its formats and its tokenizer."""
 
-    def __init__(
-        self, formats: Iterable[Format], vocab: Mapping[str, int], controls: list[int], bos: int | None, eos: int
-    ) -> None:
-        self._bos = bos
-        self._is_control = np.zeros(max(vocab.values()) + 1, bool)
-        self._is_control[controls] = True
+    def __init__(self, formats: Iterable[Format], tokenizer: Tokenizer) -> None:
+        self._bos = tokenizer.bos_id
+        self._is_control = tokenizer.is_control
+        eos = tokenizer.eos_id
         # For each run of sentinels that an example may have, the ways in which its segments can lie around them.
         plain: Gaps = [[0]]
         self._layouts: dict[tuple[int, ...], list[Gaps]] = {(): [plain], (eos,): [[*plain, []]]}
@@ -44,7 +43,7 @@ class Reader:
             for order in format.orders:
                 for spans in range(1, format.max_spans + 1):
                     sentinels, gaps = split_layout(format.layout(order, spans))
-                    ids = (*(vocab[text] for text in sentinels), eos)
+                    ids = (*(tokenizer.vocab[text] for text in sentinels), eos)
                     self._layouts.setdefault(ids, []).append([*gaps, []])
 
     def read(self, ids: Array) -> Reading | None:

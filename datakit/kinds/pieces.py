@@ -147,7 +147,7 @@ def drop_stuck(batch: pa.RecordBatch, stuck: Array | list[int]) -> pa.RecordBatc
 class PieceUndoer(Undoer[S]):
     def __init__(self, formats: Sequence[Format], tokenizer: Tokenizer) -> None:
         super().__init__(formats, tokenizer)
-        self.reader = Reader(formats, tokenizer.vocab, tokenizer.special_ids, tokenizer.bos_id, tokenizer.eos_id)
+        self.reader = Reader(formats, tokenizer)
 
     def read(self, example: Example) -> Reading | None:
         return self.reader.read(example.ids) if example.is_all_trained else None
