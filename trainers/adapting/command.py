@@ -10,6 +10,7 @@ from datakit.settings import build
 from datakit.sources import notes
 from datakit.sources.arguments import Paths, source_list
 from datakit.sources.discovery import discover
+from datakit.trainers.adapting.advice import advising
 from datakit.trainers.adapting.folder import AdaptFolder, Record, as_saved
 from datakit.trainers.adapting.request import Request, read_request
 
@@ -36,7 +37,7 @@ def adapt(*sources: Paths, **settings: Any) -> dict[str, Any]:
     # People go on editing while a model trains. That must not cost them a run that was stopped.
     keeps_code = bool(earlier and not earlier.scored and folder.has_checkpoint and len(paths) == len(given))
     if paths and not earlier:
-        with notes.collecting():  # `clean` will say them.
+        with advising("clean"), notes.collecting():  # `clean` will say the notes.
             discover(paths, build(CleanCommand, request.clean).source, folder.path)
 
     for module in _NEEDED:

@@ -5,7 +5,6 @@ import gc
 import logging
 import math
 import os
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -19,17 +18,17 @@ from datakit.exporting.gguf.commands import next_commands
 from datakit.inspecting.summary import summary
 from datakit.loading.sources import epoch_rows
 from datakit.runtime.identity import saved_identity
-from datakit.settings import build, fields, flag
+from datakit.settings import build
 from datakit.shards.output import open_output, open_tokens
 from datakit.sources.splits import TRAIN
 from datakit.trainers.adapting import scoring, sizing
+from datakit.trainers.adapting.advice import advising
 from datakit.trainers.adapting.fitting import fit_to_device
 from datakit.trainers.adapting.folder import AdaptFolder, Record, as_saved
 from datakit.trainers.adapting.history import read_history
 from datakit.trainers.adapting.page import write_page
 from datakit.trainers.adapting.report import Gains, Report, duration, read_report, write_report
 from datakit.trainers.adapting.request import Request
-from datakit.trainers.adapting.settings import AdaptSettings
 from datakit.trainers.adapting.verdict import judge
 from datakit.trainers.core.schedule import total_steps
 from datakit.trainers.evaluation.scoring import open_subject
@@ -178,12 +177,6 @@ class Stages:
 
 @contextlib.contextmanager
 def _stage(name: str) -> Iterator[None]:
-    """A stage's errors name its own command's flags, so they get a word on where those go."""
     log.info(f"\nStage {_STAGES.index(name) + 1} of {len(_STAGES)}: {name}")
-    try:
+    with advising(name):
         yield
-    except DatakitError as error:
-        own = {flag(field) for field in fields([AdaptSettings])}
-        if set(re.findall(r"(?<= )--[a-z][a-z0-9-]*", str(error))) - own:
-            error.args = (f"{error} (This stage's flags go under [{name}] in a --config file.)",)
-        raise

@@ -219,6 +219,24 @@ def test_too_little_code_gets_a_plain_message(tmp_path):
     assert not (tmp_path / "out/clean").exists()
 
 
+def test_advice_that_names_a_flag_of_a_stage_says_where_that_goes(tmp_path, caplog):
+    place = "(This stage's flags go under [clean] in a --config file.)"
+    write_repository(tmp_path / "repo", range(2))
+    write_repository(tmp_path / "repo/vendor", range(2, 12))
+    with pytest.raises(DatakitError, match="too little code"):
+        datakit.adapt(tmp_path / "repo", model=MODEL, out=tmp_path / "out")
+    assert f"use --filters code or none. {place}" in caplog.text
+
+    (tmp_path / "rows.jsonl").write_text('{"one": "a = 1", "other": "b = 2"}\n')
+    with pytest.raises(DatakitError, match="--column") as refusal:
+        datakit.adapt(tmp_path / "rows.jsonl", model=MODEL, out=tmp_path / "other")
+    assert str(refusal.value).endswith(place)
+
+    caplog.clear()
+    datakit.clean(tmp_path / "repo", filters="strict", out=tmp_path / "clean")
+    assert caplog.messages[-1].endswith("use --filters code or none.")
+
+
 def test_a_model_that_cannot_be_served_is_named_before_the_work(tmp_path, monkeypatch, caplog):
     write_model(tmp_path / "spaced", tokenizers.folder("prefix-space"))
     monkeypatch.setattr(stages, "clean", lambda *_, **__: signal.raise_signal(signal.SIGINT))
