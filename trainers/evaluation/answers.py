@@ -1,7 +1,9 @@
 """Letting a model answer masks, and measuring each answer."""
 
+import contextlib
 import functools
 import time
+from collections.abc import Callable, Iterator
 
 from rapidfuzz.distance import Levenshtein
 
@@ -34,7 +36,7 @@ class Answerer:
         if deadline is None:
             order.sort(key=lambda index: -len(masks[index].prompt.ids))
         by_index: dict[int, Answer] = {}
-        with progress(task, sum(map(_size, masks)), 0) as advance:
+        with _timed_progress(task, sum(map(_size, masks)), deadline) as advance:
             for start in range(0, len(order), self._batch_size):
                 indices = order[start : start + self._batch_size]
                 requests = [self._request(masks[index]) for index in indices]
@@ -88,6 +90,31 @@ class Answerer:
 
     def _loss(self, mask: Mask, request: Request) -> float:
         return self._model.loss(request, self._asker.encode(mask.prompt.typed.decode() + mask.middle))
+
+
+@contextlib.contextmanager
+def _timed_progress(label: str, total: int, deadline: float | None) -> Iterator[Callable[[int], None]]:
+    """It shows the share of the work or of the time, whichever will end first."""
+    started = time.monotonic()
+    done = 0
+    shown = 0
+
+    def advance(size: int) -> None:
+        nonlocal done, shown
+        done += size
+        reached = max(done, round(total * _share_of_time(started, deadline)))
+        show(reached - shown)
+        shown = reached
+
+    with progress(label, total, 0) as show:
+        yield advance
+
+
+def _share_of_time(started: float, deadline: float | None) -> float:
+    if deadline is None:
+        return 0.0
+    now = time.monotonic()
+    return 1.0 if now >= deadline else (now - started) / (deadline - started)
 
 
 def _size(mask: Mask) -> int:
