@@ -29,6 +29,19 @@ class Reading:
         return np.concatenate([ids[stretch.start : stretch.stop] for stretch in self.stretches])
 
 
+class _Layout(NamedTuple):
+    """How an example's text lies in the gaps before, between and after its sentinels, which are numbered from 0."""
+
+    filled: list[tuple[int, list[int]]]  # Each gap that has segments, with them, in the order of the original text.
+    empty: list[int]
+
+    @classmethod
+    def of(cls, gaps: Gaps) -> "_Layout":
+        filled = [(gap, segments) for gap, segments in enumerate(gaps) if segments]
+        empty = [gap for gap, segments in enumerate(gaps) if not segments]
+        return cls(sorted(filled, key=lambda pair: pair[1]), empty)
+
+
 class Reader:
     """Parses the examples of an output, given its formats and its tokenizer."""
 
@@ -37,14 +50,13 @@ class Reader:
         self._is_control = tokenizer.is_control
         eos = tokenizer.eos_id
         # For each run of sentinels that an example may have, the ways in which its segments can lie around them.
-        plain: Gaps = [[0]]
-        self._layouts: dict[tuple[int, ...], list[Gaps]] = {(): [plain], (eos,): [[*plain, []]]}
+        self._layouts: dict[tuple[int, ...], list[_Layout]] = {(): [_Layout.of([[0]])], (eos,): [_Layout.of([[0], []])]}
         for format in formats:
             for order in format.orders:
                 for spans in range(1, format.max_spans + 1):
                     sentinels, gaps = split_layout(format.layout(order, spans))
                     ids = (*(tokenizer.vocab[text] for text in sentinels), eos)
-                    self._layouts.setdefault(ids, []).append([*gaps, []])
+                    self._layouts.setdefault(ids, []).append(_Layout.of([*gaps, []]))
 
     def read(self, ids: Array) -> Reading | None:
         """None if the sentinels are in no order that the formats allow."""
@@ -63,11 +75,9 @@ class Reader:
     def read_from(self, ids: Array, start: int) -> Reading | None:
         positions = self.sentinel_positions(ids, start)
         sentinels = tuple(ids[positions].tolist())
-        stops = [*positions.tolist(), len(ids)]
-        starts = [start, *(stop + 1 for stop in stops[:-1])]
-        for gaps in self._layouts.get(sentinels, ()):
-            stretches = list(map(Stretch._make, zip(starts, stops, gaps, strict=True)))
-            if all(stretch.segments or stretch.start == stretch.stop for stretch in stretches):
-                filled = [stretch for stretch in stretches if stretch.segments]
-                return Reading(sorted(filled, key=lambda stretch: stretch.segments), infilled=len(sentinels) > 1)
+        edges = [start - 1, *positions.tolist(), len(ids)]  # Gap `n` lies between edges `n` and `n + 1`.
+        for filled, empty in self._layouts.get(sentinels, ()):
+            if all(edges[gap] + 1 == edges[gap + 1] for gap in empty):
+                stretches = [Stretch(edges[gap] + 1, edges[gap + 1], segments) for gap, segments in filled]
+                return Reading(stretches, infilled=len(sentinels) > 1)
         return None
