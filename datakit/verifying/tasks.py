@@ -91,7 +91,8 @@ class Verifier:
     def verify(self, run: Run, moved: list[Any]) -> Findings:
         """It stops after the first step that finds a problem."""
         output, checker = self.open()
-        groups = list(_task_shards(output.manifest.shards))
+        # Largest first: packing puts the shortest examples into the last shards, which would then run alone.
+        groups = sorted(_task_shards(output.manifest.shards), key=_size, reverse=True)
         tasks = [Task(self._check, (own, number), _size(own)) for number, own in enumerate(groups)]
         checked = Findings.total([*run.stage("verify", tasks), Findings.of(stray_shards(output))])
         if checked.problems:
