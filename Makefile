@@ -31,9 +31,11 @@ demo-adapt: .venv/adapt.stamp
 
 test: .venv/test.stamp .venv-tpu/tpu.stamp
 	.ci/system-packages
+	.ci/servers
 	$(PYTEST)
 
 test-quick: .venv/test.stamp
+	.ci/system-packages
 	$(PYTEST) -m "not slow"
 
 lint: .venv/test.stamp
