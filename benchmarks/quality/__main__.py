@@ -18,17 +18,17 @@ import datakit
 import datakit.trainers
 from benchmarks.quality.corpora import HELD_OUT, write_corpus
 from benchmarks.quality.usual import write_usual_rows
+from datakit.evaluation.answers import Answerer
+from datakit.evaluation.askers import LeftToRightAsker
+from datakit.evaluation.comparing import paired_difference
+from datakit.evaluation.masks import Mask
+from datakit.evaluation.model import Request
+from datakit.evaluation.scores import Answer, task_scores
+from datakit.evaluation.scoring import Subject, open_subject, set_exam
+from datakit.evaluation.settings import EvalCommand
+from datakit.evaluation.tables import in_points
 from datakit.settings import parse
 from datakit.shards.output import open_tokens
-from datakit.trainers.evaluation.answers import Answerer
-from datakit.trainers.evaluation.askers import LeftToRightAsker
-from datakit.trainers.evaluation.comparing import paired_difference
-from datakit.trainers.evaluation.masks import Mask
-from datakit.trainers.evaluation.model import Request
-from datakit.trainers.evaluation.scores import Answer, task_scores
-from datakit.trainers.evaluation.scoring import Subject, open_subject, set_exam
-from datakit.trainers.evaluation.settings import EvalCommand
-from datakit.trainers.evaluation.tables import in_points
 
 # The flags of `datakit infill` for each arm. The usual recipe takes only its tokenizer and length from them.
 ARMS: dict[str, dict[str, Any]] = {

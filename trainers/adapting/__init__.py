@@ -1,1 +1,3 @@
-"""From a repository to a completion model: `datakit adapt`. It only composes the other commands."""
+"""Moved."""
+# ruff: noqa
+

@@ -1,1 +1,3 @@
-"""Scoring a model's infilling: `datakit eval`."""
+"""Moved."""
+# ruff: noqa
+

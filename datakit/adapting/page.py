@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jinja2
 
 from datakit import storage
+from datakit.adapting.history import History, Point
+from datakit.adapting.report import Report, training_line
+from datakit.adapting.scoring import MEASURES
+from datakit.evaluation.scores import Answer, Difference
+from datakit.evaluation.tables import in_points
 from datakit.inspecting.page import templates
-from datakit.trainers.adapting.history import History, Point
-from datakit.trainers.adapting.report import Report, training_line
-from datakit.trainers.adapting.scoring import MEASURES
-from datakit.trainers.evaluation.scores import Answer, Difference
-from datakit.trainers.evaluation.tables import in_points
 
 # By whether the base and the adapted model are right.
 _OUTCOMES = {

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import datakit
 from datakit.commands.infill_prompt import Prompter
+from datakit.evaluation.askers import InfillAsker
+from datakit.evaluation.documents import Document, sample_documents
+from datakit.evaluation.masks import Lengths, draw_masks
+from datakit.evaluation.settings import EvalCommand
+from datakit.evaluation.spans import SpanDrawer, spans_in_turn
 from datakit.settings import parse
-from datakit.trainers.evaluation.askers import InfillAsker
-from datakit.trainers.evaluation.documents import Document, sample_documents
-from datakit.trainers.evaluation.masks import Lengths, draw_masks
-from datakit.trainers.evaluation.settings import EvalCommand
-from datakit.trainers.evaluation.spans import SpanDrawer, spans_in_turn
 from tests.inspecting.support import python_files, write_files, write_tokenizer
 
 FILES = python_files()

@@ -5,11 +5,11 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from datakit.evaluation.askers import Asker, Prompt
+from datakit.evaluation.documents import Document
+from datakit.evaluation.neighbours import Neighbours
+from datakit.evaluation.spans import Lines, Span
 from datakit.infilling.requests import SNIPPET_SHARE, Snippet
-from datakit.trainers.evaluation.askers import Asker, Prompt
-from datakit.trainers.evaluation.documents import Document
-from datakit.trainers.evaluation.neighbours import Neighbours
-from datakit.trainers.evaluation.spans import Lines, Span
 
 _FIRST_CONTEXT_LINES = 16
 

@@ -5,9 +5,9 @@ import random
 import xxhash
 
 from datakit.errors import DatakitError
+from datakit.evaluation.documents import Document
+from datakit.evaluation.spans import Span
 from datakit.sources.records import iter_records
-from datakit.trainers.evaluation.documents import Document
-from datakit.trainers.evaluation.spans import Span
 
 _COLUMNS = ("prompt", "canonical_solution", "suffix")
 _SANTACODER_COLUMNS = {"name", "language", "tests"}

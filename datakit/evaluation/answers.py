@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 
 from rapidfuzz.distance import Levenshtein
 
+from datakit.evaluation.askers import Asker
+from datakit.evaluation.masks import Mask
+from datakit.evaluation.model import Completion, Model, Request
+from datakit.evaluation.scores import Answer
 from datakit.inspecting.decoding import speller
 from datakit.runtime.progress import progress
-from datakit.trainers.evaluation.askers import Asker
-from datakit.trainers.evaluation.masks import Mask
-from datakit.trainers.evaluation.model import Completion, Model, Request
-from datakit.trainers.evaluation.scores import Answer
 
 
 class Answerer:

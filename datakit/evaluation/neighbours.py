@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from datakit.arrays.ragged import from_texts
+from datakit.evaluation.documents import Document
 from datakit.infilling.related import NO_CHUNK, Picker
 from datakit.infilling.requests import Snippet
-from datakit.trainers.evaluation.documents import Document
 
 # In training, snippets come from about 4 MB of neighbouring files.
 _FOLDER_BYTES = 1 << 20

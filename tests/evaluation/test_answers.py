@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from datakit.trainers.evaluation import answers
+from datakit.evaluation import answers
 
 
 @pytest.mark.parametrize(

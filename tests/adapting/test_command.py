@@ -16,13 +16,13 @@ from tokenizers import Tokenizer
 
 import datakit
 import datakit.trainers
+from datakit.adapting import fitting, scoring, stages
+from datakit.adapting.folder import AdaptFolder
 from datakit.cli.group import commands
 from datakit.errors import DatakitError
-from datakit.trainers.adapting import fitting, scoring, stages
-from datakit.trainers.adapting.folder import AdaptFolder
+from datakit.evaluation.scoring import evaluate, open_subject, sit
 from datakit.trainers.core.checkpoints import find, read_state
 from datakit.trainers.core.reporting import Reporter
-from datakit.trainers.evaluation.scoring import evaluate, open_subject, sit
 from tests import tokenizers
 from tests.test_docs import ROOT, blocks, shown
 from tests.trainers import support

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from datakit.adapting.folder import AdaptFolder
+from datakit.adapting.request import Flags, Request
 from datakit.errors import DatakitError, UsageError
 from datakit.settings import build
-from datakit.trainers.adapting.folder import AdaptFolder
-from datakit.trainers.adapting.request import Flags, Request
 from datakit.trainers.core.blueprint import Blueprint
 from datakit.trainers.core.configs import load_config, max_positions
 from datakit.trainers.pytorch.ddp import DdpBackend

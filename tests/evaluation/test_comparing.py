@@ -13,12 +13,12 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 import datakit
+from datakit.evaluation.comparing import paired_difference
+from datakit.evaluation.scoring import evaluate
 from datakit.infilling.formats import FORMATS
-from datakit.trainers.evaluation.comparing import paired_difference
-from datakit.trainers.evaluation.scoring import evaluate
+from tests.evaluation.test_scoring import make_model
 from tests.inspecting.support import command, python_files, write_files, write_tokenizer
 from tests.kinds.editor import support as editor
-from tests.trainers.evaluation.test_scoring import make_model
 
 FILES = python_files(8)
 

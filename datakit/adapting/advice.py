@@ -5,9 +5,9 @@ import logging
 import re
 from collections.abc import Iterator
 
+from datakit.adapting.settings import AdaptSettings
 from datakit.errors import DatakitError
 from datakit.settings import fields, flag
-from datakit.trainers.adapting.settings import AdaptSettings
 
 log = logging.getLogger("datakit")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from datakit.trainers.evaluation.model import Model, Request
+from datakit.evaluation.model import Model, Request
 from tests.trainers.support import VOCAB, make_data, make_model, train_here
 
 pytestmark = pytest.mark.slow

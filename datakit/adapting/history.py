@@ -2,10 +2,10 @@
 
 import msgspec
 
+from datakit.adapting.folder import AdaptFolder
 from datakit.loading.sources import epoch_rows
 from datakit.shards.output import open_tokens
 from datakit.sources.splits import TRAIN
-from datakit.trainers.adapting.folder import AdaptFolder
 from datakit.trainers.core import checkpoints
 
 Point = tuple[int, float]  # A step and a loss.

@@ -8,12 +8,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from datakit import storage
+from datakit.adapting.request import Flags
 from datakit.errors import DatakitError
+from datakit.evaluation.comparing import FEWEST_FILES
 from datakit.shards.output import Output
 from datakit.sources.portions import VALIDATION
 from datakit.sources.splits import TRAIN
-from datakit.trainers.adapting.request import Flags
-from datakit.trainers.evaluation.comparing import FEWEST_FILES
 from datakit.wording import counted
 
 log = logging.getLogger("datakit")

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import msgspec
 
-from datakit.trainers.adapting.history import History
-from datakit.trainers.adapting.sizing import LITTLE_CODE, Code
-from datakit.trainers.evaluation.askers import LeftToRightAsker
-from datakit.trainers.evaluation.comparing import FEWEST_FILES
-from datakit.trainers.evaluation.scores import Comparison, Difference, Differences, Scores
+from datakit.adapting.history import History
+from datakit.adapting.sizing import LITTLE_CODE, Code
+from datakit.evaluation.askers import LeftToRightAsker
+from datakit.evaluation.comparing import FEWEST_FILES
+from datakit.evaluation.scores import Comparison, Difference, Differences, Scores
 from datakit.wording import counted
 
 _FEW_TOKENS = 200_000

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import datakit
+from datakit.evaluation.scoring import evaluate
 from datakit.infilling.formats import FORMATS
-from datakit.trainers.evaluation.scoring import evaluate
 from tests.inspecting.support import command, python_files, write_files, write_tokenizer
 from tests.trainers import support
 

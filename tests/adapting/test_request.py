@@ -1,7 +1,7 @@
 import pytest
 
+from datakit.adapting.request import read_request
 from datakit.errors import UsageError
-from datakit.trainers.adapting.request import read_request
 
 
 def request(tmp_path, config, **flags):

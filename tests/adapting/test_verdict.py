@@ -1,10 +1,10 @@
 import pytest
 from msgspec.structs import replace
 
-from datakit.trainers.adapting.history import History
-from datakit.trainers.adapting.sizing import Code, choose_draws
-from datakit.trainers.adapting.verdict import judge
-from datakit.trainers.evaluation.scores import Comparison, Difference, Differences, Scores, TaskScores
+from datakit.adapting.history import History
+from datakit.adapting.sizing import Code, choose_draws
+from datakit.adapting.verdict import judge
+from datakit.evaluation.scores import Comparison, Difference, Differences, Scores, TaskScores
 
 CODE = Code(training_files=400, training_bytes=4_000_000, held_out_files=100, dropped={})
 HISTORY = History(900, 9_000_000, 3.0, 600.0, False, 1e-3, [], [(0, 2.0), (450, 1.5), (900, 1.4)])

@@ -4,14 +4,14 @@ import logging
 import time
 from typing import NamedTuple
 
+from datakit.adapting.folder import AdaptFolder
+from datakit.adapting.request import Flags, Request
+from datakit.evaluation.comparing import paired_difference
+from datakit.evaluation.scores import Answer, Comparison, Difference, Scores
+from datakit.evaluation.scoring import Subject, compare, open_subject, set_exam, sit, sum_up
+from datakit.evaluation.settings import EvalCommand
 from datakit.settings import build
 from datakit.sources.portions import VALIDATION
-from datakit.trainers.adapting.folder import AdaptFolder
-from datakit.trainers.adapting.request import Flags, Request
-from datakit.trainers.evaluation.comparing import paired_difference
-from datakit.trainers.evaluation.scores import Answer, Comparison, Difference, Scores
-from datakit.trainers.evaluation.scoring import Subject, compare, open_subject, set_exam, sit, sum_up
-from datakit.trainers.evaluation.settings import EvalCommand
 
 log = logging.getLogger("datakit")
 

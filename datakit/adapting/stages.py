@@ -10,9 +10,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import datakit.trainers
+from datakit.adapting import scoring, sizing
+from datakit.adapting.advice import advising
+from datakit.adapting.fitting import fit_to_device
+from datakit.adapting.folder import AdaptFolder, Record, as_saved
+from datakit.adapting.history import read_history
+from datakit.adapting.page import write_page
+from datakit.adapting.report import Gains, Report, duration, read_report, write_report
+from datakit.adapting.request import Request
+from datakit.adapting.verdict import judge
 from datakit.commands.clean import clean
 from datakit.commands.infill import infill
 from datakit.errors import DatakitError
+from datakit.evaluation.scoring import open_subject
 from datakit.exporting.gguf import checks
 from datakit.exporting.gguf.commands import next_commands
 from datakit.inspecting.summary import summary
@@ -21,17 +31,7 @@ from datakit.runtime.identity import saved_identity
 from datakit.settings import build
 from datakit.shards.output import open_output, open_tokens
 from datakit.sources.splits import TRAIN
-from datakit.trainers.adapting import scoring, sizing
-from datakit.trainers.adapting.advice import advising
-from datakit.trainers.adapting.fitting import fit_to_device
-from datakit.trainers.adapting.folder import AdaptFolder, Record, as_saved
-from datakit.trainers.adapting.history import read_history
-from datakit.trainers.adapting.page import write_page
-from datakit.trainers.adapting.report import Gains, Report, duration, read_report, write_report
-from datakit.trainers.adapting.request import Request
-from datakit.trainers.adapting.verdict import judge
 from datakit.trainers.core.schedule import total_steps
-from datakit.trainers.evaluation.scoring import open_subject
 from datakit.trainers.pytorch.settings import DdpSettings
 from datakit.wording import aligned, counted
 

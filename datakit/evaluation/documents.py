@@ -12,13 +12,13 @@ from datakit.arrays.ragged import from_column
 from datakit.arrays.randomness import content_keys, seed_key
 from datakit.documents import is_kept
 from datakit.errors import DatakitError
+from datakit.evaluation.settings import EvalCommand
 from datakit.filters.rules import filter_documents
 from datakit.runtime.progress import progress
 from datakit.runtime.run import temporary_run
 from datakit.shards.ledger import Ledger, total
 from datakit.sources.corpus import VALIDATION, Corpus, Paths, SourcePortion
 from datakit.trainers.core.data import VALIDATION_SPLITS
-from datakit.trainers.evaluation.settings import EvalCommand
 
 log = logging.getLogger("datakit")
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from datakit import storage
+from datakit.adapting.settings import AdaptSettings, ScoringTime
 from datakit.commands.settings import CleanCommand
 from datakit.errors import UsageError, check_path, suggest
+from datakit.evaluation.settings import EvalCommand
 from datakit.infilling.settings import with_implied
 from datakit.kinds.settings import InfillCommand
 from datakit.settings import build, fields, read_toml, resolve
-from datakit.trainers.adapting.settings import AdaptSettings, ScoringTime
 from datakit.trainers.core.settings import seconds
-from datakit.trainers.evaluation.settings import EvalCommand
 from datakit.trainers.pytorch.settings import DdpSettings
 
 Flags = dict[str, Any]

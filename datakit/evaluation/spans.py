@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from datakit.arrays.ragged import from_texts
+from datakit.evaluation.documents import Document
 from datakit.infilling import syntax
 from datakit.infilling.cursors import choose_cursors
-from datakit.trainers.evaluation.documents import Document
 
 Span = tuple[int, int]  # In bytes.
 

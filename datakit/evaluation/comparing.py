@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from datakit.trainers.evaluation.scores import Answer, Difference, Differences
+from datakit.evaluation.scores import Answer, Difference, Differences
 
 _RESAMPLES = 2000
 _INTERVAL = (2.5, 97.5)  # Percentiles.

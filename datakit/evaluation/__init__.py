@@ -1,0 +1,1 @@
+"""Scoring a model's infilling: `datakit eval`."""
