@@ -54,7 +54,6 @@ class Encoder:
         if not unknown and self.spellings is not None:
             self.walls = schemes.find_walls(tokenizer.spec, self.spellings)
         scheme = schemes.scheme_of(tokenizer.spec)
-        self._piece_walls = schemes.no_walls() if scheme and not scheme.ends_pieces else self.walls
         # Only in texts with a byte from this one up can a normalizer make a change that keeps the length.
         self._least_changeable_byte = None
         if unknown:
@@ -156,7 +155,7 @@ class Encoder:
         places = starts.finish().values
         np.maximum.accumulate(places, out=places)  # Two windows may disagree where a normalizer removed text.
         unchanged = np.zeros(texts.size, bool)
-        return Tokens(texts, ids.finish(), places, unchanged, self.walls, self._piece_walls, self.leading_space)
+        return Tokens(texts, ids.finish(), places, unchanged, self.walls, self.walls, self.walls, self.leading_space)
 
     def loosen(self, tokens: Tokens, documents: Array, characters: int) -> Tokens:
         """Tokenize some documents again in runs of so many characters, which gives them a place to cut after each.
@@ -203,7 +202,7 @@ class Encoder:
             del starts  # It is as large as the ids.
             texts, ids, changed = self._respell(texts, ids, np.flatnonzero(doubtful))
             starts, _ = place_tokens(texts, ids, self._widths)
-        return Tokens(texts, ids, starts, changed, self.walls, self._piece_walls, self.leading_space)
+        return Tokens(texts, ids, starts, changed, self.walls, self.walls, self.walls, self.leading_space)
 
     def _respell(self, texts: Ragged, ids: Ragged, documents: Array) -> tuple[Ragged, Ragged, Array]:
         """The batch with these documents as their ids spell them, and which of its texts that has changed."""

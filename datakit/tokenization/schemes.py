@@ -20,8 +20,6 @@ class Scheme(NamedTuple):
     steps: list[str | re.Pattern[str]]  # In order. A compiled pattern matches a step that is too long to spell.
     walls: list[tuple[str, str]]  # A word ends wherever one of the first characters is followed by one of the second.
     engine: str = GIGATOKEN
-    # Whether pieces end at its walls. Only those of release 0.1 do, since the others' examples would change.
-    ends_pieces: bool = False
 
 
 # Steps that are not patterns.
@@ -69,12 +67,10 @@ def _either(*patterns: str) -> str:
 
 
 SCHEMES = {
-    "GPT-2": Scheme([_BYTE_LEVEL_SPLIT], _GPT2_WALLS, ends_pieces=True),
-    "StarCoder": Scheme([_EACH_DIGIT, _BYTE_LEVEL_SPLIT], _GPT2_WALLS, ends_pieces=True),
-    "Llama 3": Scheme(
-        [_either(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _OTHERS)], _USUAL_WALLS, ends_pieces=True
-    ),
-    "Qwen2": Scheme([_either(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _OTHERS)], _USUAL_WALLS, ends_pieces=True),
+    "GPT-2": Scheme([_BYTE_LEVEL_SPLIT], _GPT2_WALLS),
+    "StarCoder": Scheme([_EACH_DIGIT, _BYTE_LEVEL_SPLIT], _GPT2_WALLS),
+    "Llama 3": Scheme([_either(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _OTHERS)], _USUAL_WALLS),
+    "Qwen2": Scheme([_either(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _OTHERS)], _USUAL_WALLS),
     "Qwen3.5": Scheme(
         [_either(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")], _USUAL_WALLS
     ),

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-import datakit
 from datakit.tokenization import risky, word_cache
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import prepare
@@ -119,19 +118,3 @@ def test_an_added_token_that_could_stand_inside_a_word_turns_the_cache_off(token
     tokenizer = Tokenizer.from_str(spec_text("deepseek-coder"))
     tokenizer.add_tokens([token])
     assert Encoder(prepare("", json.loads(tokenizer.to_str()), {})[0]).engine == "tokenizers"
-
-
-@pytest.mark.parametrize("name", ["deepseek-coder", "o200k"])
-def test_examples_are_those_that_an_unknown_scheme_gets(name, tmp_path):
-    """Release 0.1 knew no walls of these, and its examples must stay."""
-    (tmp_path / "a.py").write_text(small.CODE)
-    spec = json.loads(spec_text(name))
-    (tmp_path / "known.json").write_text(json.dumps(spec))
-    spec["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] += "(?:)"
-    (tmp_path / "unknown.json").write_text(json.dumps(spec))
-    known, unknown = (
-        datakit.infill(tmp_path / "a.py", tokenizer=tmp_path / f"{each}.json", seq_len=128, out=tmp_path / each)
-        for each in ("known", "unknown")
-    )
-    assert unknown["tokenizer"]["engine"] == "tokenizers" != known["tokenizer"]["engine"]
-    assert known["shards"] == unknown["shards"]
