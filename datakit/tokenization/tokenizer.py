@@ -15,6 +15,7 @@ from datakit import storage
 from datakit.errors import DatakitError
 from datakit.shards.manifest import TokenizerEntry
 from datakit.shards.names import SAVED_TOKENIZER_FILES, TOKENIZER_FILES
+from datakit.tokenization.control_tokens import CONTROL_TOKENS
 
 Json = dict[str, Any]
 
@@ -120,7 +121,7 @@ def prepare(
     Truncation, padding and dropout are turned off, since they lose tokens or make them random.
     """
     try:
-        tokenizer, added = _with_sentinels(spec, config, list(sentinels), set(controls))
+        tokenizer, added = _with_sentinels(spec, config, list(sentinels), {*CONTROL_TOKENS, *controls})
         bos_id = tokenizer.bos_id
     except Exception as error:  # `tokenizers` raises bare Exceptions.
         raise DatakitError(f"{name}: not a tokenizer that `tokenizers` can load ({error}). Check the file.") from None
