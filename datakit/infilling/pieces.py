@@ -78,7 +78,7 @@ def _split(tokens: Tokens, keys: Array, wanted: Array, rules: Rules, pieces: Arr
     """
     data = tokens.texts.values
     starts = tokens.starts
-    walls = tokens.piece_walls
+    walls = tokens.walls
     orders = rules.sentinels.shape[0]
     most_spans = rules.sentinels.shape[1] - 1
     count = 0
