@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from datakit.loading.loader import Loader
     from datakit.trainers.adapting.command import adapt
 
+__version__ = "0.2.0"
+
 __all__ = [
     "DatakitError",
     "Loader",
