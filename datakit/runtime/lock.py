@@ -11,7 +11,9 @@ machine takes the folder over, and the first stops when it misses its owner file
 import contextlib
 import errno
 import os
+import posixpath
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from datakit import storage
@@ -22,6 +24,8 @@ _LOCK = "lock"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
 _PATIENCE_SECONDS = 2.0  # A run that was just killed may take a moment to let go.
 
+_held = ContextVar("held", default=("", ""))  # The holder and the owner file of this thread's latest lock.
+
 
 def is_lock_file(name: str) -> bool:
     """The lock, an owner file, or one that is being written."""
@@ -31,10 +35,17 @@ def is_lock_file(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def locked(out: str) -> Iterator[str]:
-    """Gives the path of the owner file, which is good from any folder."""
+def locked(out: str, holder: str = "") -> Iterator[str]:
+    """Gives the path of the owner file, which is good from any folder.
+
+    A command may run a `holder` of another kind under its own lock, as `adapt` runs a trainer.
+    """
     is_local = not storage.is_url(out)
     work = storage.join(os.path.abspath(out) if is_local else out, WORK)
+    outer_holder, outer_file = _held.get()
+    if outer_holder != holder and posixpath.dirname(outer_file) == work:
+        yield outer_file
+        return
     owner_file = storage.join(work, f"{_LOCK}-{os.urandom(8).hex()}")
     with contextlib.ExitStack() as held:
         if is_local:
@@ -44,6 +55,7 @@ def locked(out: str) -> Iterator[str]:
             _replace_owner(work, owner_file)
         else:
             held.enter_context(leased(out, owner_file))
+        held.callback(_held.reset, _held.set((holder, owner_file)))
         yield owner_file
 
 

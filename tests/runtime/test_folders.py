@@ -215,7 +215,7 @@ def test_a_file_system_without_locks_gets_a_lease(work, out, monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
     monkeypatch.setattr(lease, "_RENEWAL_SECONDS", 0.05)
-    with lock.locked(str(out)), pytest.raises(DatakitError, match="another datakit run is writing here"):
+    with lock.locked(str(out), "run.json"), pytest.raises(DatakitError, match="another datakit run is writing here"):
         work.run("infill", out)
     work.run("infill", out)
     assert not differences(snapshot(out), work.expected("infill"))
