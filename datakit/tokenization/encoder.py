@@ -155,7 +155,7 @@ class Encoder:
         places = starts.finish().values
         np.maximum.accumulate(places, out=places)  # Two windows may disagree where a normalizer removed text.
         unchanged = np.zeros(texts.size, bool)
-        return Tokens(texts, ids.finish(), places, unchanged, self.walls, self.walls, self.walls, self.leading_space)
+        return Tokens(texts, ids.finish(), places, unchanged, self.walls, self.walls, self.leading_space)
 
     def loosen(self, tokens: Tokens, documents: Array, characters: int) -> Tokens:
         """Tokenize some documents again in runs of so many characters, which gives them a place to cut after each.
@@ -202,7 +202,7 @@ class Encoder:
             del starts  # It is as large as the ids.
             texts, ids, changed = self._respell(texts, ids, np.flatnonzero(doubtful))
             starts, _ = place_tokens(texts, ids, self._widths)
-        return Tokens(texts, ids, starts, changed, self.walls, self.walls, self.walls, self.leading_space)
+        return Tokens(texts, ids, starts, changed, self.walls, self.walls, self.leading_space)
 
     def _respell(self, texts: Ragged, ids: Ragged, documents: Array) -> tuple[Ragged, Ragged, Array]:
         """The batch with these documents as their ids spell them, and which of its texts that has changed."""
