@@ -22,6 +22,9 @@ SCHEMA = pa.schema(
         ("reason", pa.large_string()),  # Null while the document is kept, else why it is dropped.
         ("detail", pa.large_string()),  # For a dropped document: what a person needs to know, or null.
         ("repaired", pa.bool_()),  # A lone surrogate was replaced by U+FFFD.
+        ("credentials", pa.int32()),  # How many credentials were replaced in it.
+        ("commit", pa.large_string()),  # The Git commit that holds this very text; null where unknown.
+        ("license", pa.large_string()),  # An SPDX id, or several joined by " AND "; null where unknown.
     ]
 )
 

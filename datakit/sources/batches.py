@@ -102,6 +102,9 @@ def to_columns(held: list[Document]) -> dict[str, pa.Array]:
 
 
 def from_columns(columns: dict[str, pa.Array]) -> pa.RecordBatch:
+    rows = len(columns["content"])
+    unknown = pa.nulls(rows, pa.large_string())
+    columns = {"credentials": to_arrow(np.zeros(rows, np.int32)), "commit": unknown, "license": unknown} | columns
     names = [*SCHEMA.names, *(name for name in columns if name not in SCHEMA.names)]
     return pa.RecordBatch.from_arrays([columns[name] for name in names], names)
 

@@ -28,6 +28,8 @@ class SourceSettings:
     max_document_bytes: int = option(
         _MAX_DOCUMENT_BYTES, "Drop larger documents, without holding them in memory.", low=1, high=1 << 30
     )
+    keep_secrets: bool = option(False, "Leave credentials in the text. By default they are replaced or dropped.")
+    limit: int | None = option(None, "Read only the first N documents, for a quick look.", low=1)
     subset: str | None = option(None, "The config of a hub dataset, or of a clone of one.")
     revision: str | None = option(None, "The branch, tag or commit of a hub dataset.")
     streaming: bool = option(False, "Read a hub dataset over the network, and keep no copy.", recorded=False)
