@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
 from detect_secrets.plugins.base import RegexBasedDetector
 
-from datakit.cleaning.redaction import KINDS, redact
+from datakit.credentials.redaction import KINDS, redact
 
 PEER_STEP = 25
 CONTEXT = 30

@@ -11,9 +11,9 @@ from datakit import documents, storage
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, from_column, from_texts, to_arrow, to_strings
 from datakit.chats.strings import chat_text, rewrite
-from datakit.cleaning import redaction
 from datakit.cleaning.benchmark_files import SavedStrings
 from datakit.cleaning.contamination import NOT_FOUND, Finder
+from datakit.credentials import redaction
 from datakit.filters.rules import filter_documents, text_failures
 from datakit.filters.settings import FilterSettings
 

@@ -12,11 +12,11 @@ from datakit import documents
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import from_texts, to_strings
 from datakit.cleaning.columns import Columns, choose_columns
-from datakit.cleaning.redaction import KINDS
 from datakit.cleaning.screening import Screen
 from datakit.cleaning.sections import SectionFile, from_batch, to_batch, write_sections
 from datakit.cleaning.shard_writer import DocumentWriter
 from datakit.cleaning.verdicts import EXACT, NEAR, DuplicateMarker, Verdicts
+from datakit.credentials.redaction import KINDS
 from datakit.filters.advice import preset_notes
 from datakit.runtime.run import Run
 from datakit.runtime.tasks import Task

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import datakit
-from datakit.cleaning.redaction import redact, redact_values
+from datakit.credentials.redaction import redact, redact_values
 from tests.cleaning.support import code, contents, dropped
 from tests.outputs import jsonl
 

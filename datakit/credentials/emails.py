@@ -10,7 +10,7 @@
 
 import re
 
-from datakit.cleaning.secrets import Spans
+from datakit.credentials.spans import Spans
 
 HINT = r"\w@[A-Za-z0-9-]+\.[A-Za-z0-9-]"
 

@@ -2,7 +2,7 @@
 
 import re
 
-from datakit.cleaning.secrets import Spans
+from datakit.credentials.spans import Spans
 
 HINT = r"://[^\s/:]*:[^\s@]+@|[?&;](?i:password|passwd|pwd)=|@(?:tcp|unix)\("
 

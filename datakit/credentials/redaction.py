@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import from_column, from_texts, offsets_of, to_arrow, to_numpy, to_strings
 from datakit.chats import strings
-from datakit.cleaning.secrets import Spans, emails, passwords, private_keys, tokens
+from datakit.credentials import emails, passwords, private_keys, tokens
+from datakit.credentials.spans import Spans
 
 
 class _Kind(NamedTuple):
@@ -31,7 +32,7 @@ KINDS = {
 }
 
 
-def redact(column: pa.Array, are_chats: bool = False) -> tuple[pa.Array, Array]:
+def redact(column: pa.Array, are_chats: bool = False, emails: bool = True) -> tuple[pa.Array, Array]:
     """The large_string texts with placeholders, and `counts[text, kind]`. A chat's JSON stays valid."""
     counts = np.zeros((len(column), len(KINDS)), np.int64)
     rows = _matching(column, "|".join(kind.hint for kind in KINDS.values()))
@@ -39,7 +40,7 @@ def redact(column: pa.Array, are_chats: bool = False) -> tuple[pa.Array, Array]:
     original = from_column(suspects)
     replace = _replace_in_chat if are_chats else _replace
     changed: dict[int, str] = {}
-    for number, kind in enumerate(KINDS.values()):
+    for number, kind in enumerate(list(KINDS.values())[: None if emails else -1]):
         for i in _matching(suspects, kind.hint).tolist():
             text, count = replace(changed.get(i) or original.text(i), kind)
             if count:

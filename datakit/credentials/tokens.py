@@ -2,7 +2,7 @@
 
 import re
 
-from datakit.cleaning.secrets import Spans
+from datakit.credentials.spans import Spans
 
 # Each format's prefix and its rest. The prefixes alone say which documents to look into.
 _TOKENS = (
