@@ -16,6 +16,7 @@ from datakit.arrays.ragged import from_column
 from datakit.kinds.base import Kind, Maker
 from datakit.packing.rounds import Packer, Written
 from datakit.runtime.tasks import Task
+from datakit.shards.document_list import ListWriter
 from datakit.shards.examples import Examples
 from datakit.shards.files import ShardWriter, shard_file
 from datakit.shards.ledger import Account, Ledger
@@ -25,7 +26,7 @@ from datakit.sources.splits import TRAIN
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import Tokenizer
 
-_COUNTED_ONCE = ("documents.", "coverage.")
+_COUNTED_ONCE = ("documents.", "coverage.", "credentials.")
 
 # This process's encoder and maker, kept from task to task: the engine's cache of words is worth much.
 _encoders: dict[tuple[str, str], Encoder] = {}
@@ -35,6 +36,7 @@ _makers: dict[tuple[str, str, str], Maker] = {}
 class Result(msgspec.Struct):
     written: Written
     account: Account
+    list_files: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,21 @@ class ExampleTasks:
         return tasks
 
     def process(self, portion: Portion, draw: int, number: int) -> Result:
+        if draw == 0:
+            with ListWriter(self.out, f"{portion.split}-{number:05d}") as document_list:
+                ledger = Ledger(document_list)
+                written = self._write_shards(portion, draw, number, ledger)
+            return Result(written, ledger.close(self.dropped_folder, portion.name), document_list.checksums)
         ledger = Ledger()
+        written = self._write_shards(portion, draw, number, ledger)
+        counts = {name: count for name, count in ledger.counts.items() if not name.startswith(_COUNTED_ONCE)}
+        return Result(written, Account(counts, dropped=None), {})
+
+    def _write_shards(self, portion: Portion, draw: int, number: int, ledger: Ledger) -> Written:
         examples = self._examples(portion, draw, ledger)
         written = _pack(self.packer, examples, number) if self.packer else _write(self.out, examples, number)
         written.set_draw(draw)
-        if draw == 0:
-            return Result(written, ledger.close(self.dropped_folder, portion.name))
-        counts = {name: count for name, count in ledger.counts.items() if not name.startswith(_COUNTED_ONCE)}
-        return Result(written, Account(counts, dropped=None))
+        return written
 
     def keep_loaded(self, encoder: Encoder, maker: Maker, kind: Kind[Any]) -> None:
         """Let this process's tasks, and those of workers forked from it, use these."""
@@ -93,6 +102,7 @@ class ExampleTasks:
             for split, kept in portion.by_split(ledger.keep(maker.screen(batch))):
                 if draw > 0 and split != TRAIN:
                     continue
+                ledger.split = split
                 examples = maker.make(kept, ledger)
                 if examples.ids.size:
                     yield split, examples

@@ -82,6 +82,7 @@ def make_examples(function: Callable[..., Any], sources: tuple[Paths, ...], give
             inputs=corpus.describe(),
             counts=counts,
             shards=shards,
+            side_files={file: checksum for result in results for file, checksum in result.list_files.items()},
         )
         manifest.notes += [*corpus.notes, *preset_notes(settings.filters, counts), *kind.warnings(manifest)]
         log_warnings(manifest, already_logged=corpus.notes)

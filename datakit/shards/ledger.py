@@ -6,9 +6,12 @@ from typing import Any, SupportsInt
 
 import msgspec
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from datakit import documents, storage
+from datakit.arrays.ragged import to_numpy
 from datakit.errors import DatakitError
+from datakit.shards.document_list import ListWriter
 from datakit.shards.manifest import Counts
 from datakit.shards.names import DROPPED
 from datakit.shards.output import Output
@@ -28,19 +31,29 @@ class Account(msgspec.Struct):
 class Ledger:
     """One task's account. Counts have dotted names, which the manifest nests: "documents.dropped.empty"."""
 
-    def __init__(self) -> None:
+    def __init__(self, document_list: ListWriter | None = None) -> None:
+        self.split = ""  # Where the documents that are settled next go, for the list.
+        self._document_list = document_list
         self.counts: Counter[str] = Counter()
         self._dropped: list[pa.RecordBatch] = []
 
     def add(self, name: str, count: SupportsInt) -> None:
         self.counts[name] += int(count)
 
-    def settle(self, batch: pa.RecordBatch) -> None:
-        """Count a batch whose fate is final. Each document passes here once."""
+    def settle(self, batch: pa.RecordBatch, tokens: NDArray[Any] | None = None) -> None:
+        """Count and list a batch whose fate is final. Each document passes here once.
+
+        `tokens` holds, for each document, how many tokens of the examples are its share.
+        """
         kept = documents.is_kept(batch)
         self.add("documents.read", len(batch))
         self.add("documents.kept", kept.sum())
         self.add("documents.repaired", batch["repaired"].true_count)
+        if "credentials" in batch.schema.names and (replaced := to_numpy(batch["credentials"])).any():
+            self.add("credentials.replaced", replaced.sum())
+            self.add("credentials.documents", (replaced > 0).sum())
+        if self._document_list is not None and kept.any():
+            self._document_list.add(documents.select(batch, kept), self.split, None if tokens is None else tokens[kept])
         if not kept.all():
             dropped = documents.select(batch, ~kept)
             self._dropped.append(_listing(dropped))

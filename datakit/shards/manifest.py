@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from datakit.shards.names import DOCUMENTS
+
 FORMAT_VERSION = 1
 
 OutputKind = Literal["examples", "packed", "documents"]
@@ -88,6 +90,15 @@ class Manifest(msgspec.Struct, kw_only=True):
         if not isinstance(by_reason, dict):
             return {}
         return dict(sorted(by_reason.items(), key=lambda item: -item[1]))
+
+    @property
+    def list_files(self) -> dict[str, str]:
+        """The files of the list of kept documents, with their checksums."""
+        return {
+            name: checksum
+            for name, checksum in self.side_files.items()
+            if name.startswith(f"{DOCUMENTS}/") and name.endswith(".parquet")
+        }
 
     @property
     def draws(self) -> int:

@@ -2,6 +2,7 @@
 
 MANIFEST = "manifest.json"
 DROPPED = "dropped.parquet"
+DOCUMENTS = "documents"  # The folder of the list of kept documents.
 TOKENIZER = "tokenizer"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")  # What that folder always holds.
 SAVED_TOKENIZER_FILES = (*TOKENIZER_FILES, "tokenizer.model")  # All that it may hold.

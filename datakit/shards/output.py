@@ -164,5 +164,5 @@ def write_manifest(folder: str, manifest: Manifest) -> None:
             storage.write_json(output.path(name), value)
             side_files.append(name)
     written = [name for name in side_files if storage.exists(output.path(name))]
-    manifest.side_files = {name: storage.checksum(output.path(name)) for name in written}
+    manifest.side_files = {name: storage.checksum(output.path(name)) for name in written} | manifest.side_files
     storage.write_json(output.path(MANIFEST), manifest.to_dict())
