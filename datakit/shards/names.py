@@ -8,3 +8,4 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")  # What that folde
 SAVED_TOKENIZER_FILES = (*TOKENIZER_FILES, "tokenizer.model")  # All that it may hold.
 WORK = ".datakit"  # Holds an unfinished run's receipts and scratch files.
 EXPORT_RECORD = ".datakit-export"  # Marks an export's folder, and lists its files.
+RESERVED = (MANIFEST, DROPPED, DOCUMENTS, TOKENIZER, "run.json", "dataset_dict.json")  # No split can be named so.
