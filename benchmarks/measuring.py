@@ -33,7 +33,7 @@ def python(module: str, *words: object) -> list[str]:
 
 
 def datakit(*words: object) -> list[str]:
-    return python("datakit.cli", *words)
+    return python("datakit", *words)
 
 
 def medians(arms: Sequence[Callable[[], Measured]], rounds: int) -> list[Measured]:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from datakit.commands.verify import verify
     from datakit.errors import DatakitError
     from datakit.loading.loader import Loader
-    from datakit.trainers.adapting.command import adapt
+    from datakit.adapting.command import adapt
 
 __version__ = "0.2.0"
 
@@ -34,7 +34,7 @@ __all__ = [
 _HOMES = {
     "DatakitError": "errors",
     "Loader": "loading.loader",
-    "adapt": "trainers.adapting.command",
+    "adapt": "adapting.command",
     "clean": "commands.clean",
     "export": "commands.export",
     "infill": "commands.infill",
@@ -46,6 +46,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "trainers":
+        return import_module("datakit.trainers")
     if name not in _HOMES:
         raise AttributeError(f"module 'datakit' has no attribute {name!r}")
     return getattr(import_module(f"datakit.{_HOMES[name]}"), name)

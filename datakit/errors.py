@@ -92,3 +92,8 @@ def log_to_stderr(level: int) -> None:
     log.addHandler(handler)
     log.setLevel(level)
     log.propagate = False
+
+
+def log_only_errors() -> None:
+    """For --quiet. This hides the progress bars too."""
+    logging.getLogger("datakit").setLevel(logging.ERROR)

@@ -18,6 +18,9 @@ from datakit.errors import DatakitError, UsageError, printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+Sources = Annotated[list[str] | None, typer.Argument(metavar="[SOURCE]...")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
 _PLACEHOLDERS = {int: "N", float: "X"}
 
 
@@ -30,12 +33,17 @@ def new_app(**options: Any) -> typer.Typer:
 class Command(TyperCommand):
     """Lists its flags under headings, and ends a failure with one line: status 1, or 2 for wrong usage."""
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(str(each.metavar) for each in self.params if not isinstance(each, TyperOption))]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             record = parameter.get_help_record(ctx)
             if record and isinstance(parameter, TyperOption):
                 sections.setdefault(parameter.rich_help_panel or "Options", []).append(record)
+        if len(sections) > 1:
+            sections["Options"] = sections.pop("Options")  # The general ones come last.
         for heading, records in sections.items():
             with formatter.section(heading):
                 formatter.write_dl(records)

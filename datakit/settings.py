@@ -23,7 +23,7 @@ T = TypeVar("T")
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _LEAST_NUMBER = -(2**63)  # Unless a field has bounds of its own, its number fits the kernels' 64 bits.
 _MOST_NUMBER = 2**63 - 1
-LARGEST_SEED = 2**512  # A seed may be a whole hash. Only its low 64 bits count.
+LARGEST_SEED = _MOST_NUMBER  # moved
 
 
 def option(

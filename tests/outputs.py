@@ -52,5 +52,15 @@ def flip_a_bit(path):
 
 
 def command(*words, cwd=None, env=None, stdin=None):
-    words = [sys.executable, "-m", "datakit.cli", *map(str, words)]
+    words = [sys.executable, "-m", "datakit", *map(str, words)]
     return subprocess.run(words, cwd=cwd, env=env, input=stdin, capture_output=True, text=True, check=False)
+
+
+def invoke(*words, env=None):
+    """Run a command in this process. The result has `exit_code`, `stdout`, `stderr` and `output`."""
+    from typer.testing import CliRunner
+
+    from datakit.cli.main import build_app
+
+    words = list(map(str, words))
+    return CliRunner().invoke(build_app(words[0]), words, env=env, catch_exceptions=False, terminal_width=1000)

@@ -15,7 +15,7 @@ def loaded_by(code):
 
 def test_help_imports_no_heavy_library():
     loaded = loaded_by("import sys; sys.argv[1:] = ['--help']; from datakit.cli.main import main; main()")
-    assert "click" in loaded
+    assert "typer" in loaded
     assert not loaded & {"numpy", "numba", "pyarrow", "polars", "tokenizers", "torch", "huggingface_hub", "fsspec"}
 
 

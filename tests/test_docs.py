@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
-from datakit.cli.group import COMMANDS, commands
+from datakit.cli.main import COMMANDS
+from tests import outputs
 from tests.outputs import jsonl
 
 ROOT = Path(__file__).parent.parent
@@ -45,7 +45,7 @@ def shown(page):
 
 
 def invoke(words):
-    result = CliRunner().invoke(commands, words, catch_exceptions=False, terminal_width=1000)
+    result = outputs.invoke(*words)
     assert result.exit_code == 0, f"datakit {shlex.join(words)}\n{result.output}"
     return result.output
 

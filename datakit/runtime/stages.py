@@ -76,7 +76,7 @@ class Run:
         ]
         total_bytes = sum(task.size for task in tasks)
         done_bytes = sum(tasks[number].size for number in done)
-        with progress(stage, total_bytes, done_bytes) as advance:
+        with progress(stage, total_bytes, done_bytes, self.settings.quiet) as advance:
 
             def finished(position: int, receipt: bytes) -> None:
                 assignment = assignments[position]

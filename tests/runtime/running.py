@@ -25,7 +25,7 @@ from datakit.settings import flag
 from datakit.shards.manifest import Manifest, Shard
 
 ROOT = Path(__file__).parents[2]
-DATAKIT = (sys.executable, "-m", "datakit.cli")
+DATAKIT = (sys.executable, "-m", "datakit")
 TIMEOUT = 300
 VARIANTS = {
     "infill --pack": {"pack": True},

@@ -252,4 +252,4 @@ def test_a_terminal_gets_a_bar_that_leaves_no_trace(work, out, stall):
             while data := screen.read(4096):
                 shown += data
         assert process.wait() == 0, shown
-    assert b"tokenize " in shown and b"MB" in shown and shown.endswith(b"\x1b[2K")
+    assert b"tokenize: " in shown and b"MB" in shown and shown.endswith(b"   \r")

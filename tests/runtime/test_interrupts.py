@@ -14,7 +14,7 @@ def assert_ends_plainly(program, *words, cwd=None):
     assert done.stderr.strip().startswith("Interrupted") and done.stderr.strip().count("\n") == 0
 
 
-@pytest.mark.parametrize("module", ["click", "datakit.errors", "numpy._core._multiarray_umath", "pyarrow.lib"])
+@pytest.mark.parametrize("module", ["typer", "datakit.errors", "numpy._core._multiarray_umath", "pyarrow.lib"])
 def test_during_an_import(tmp_path, module):
     program = f"""
 import signal, sys
