@@ -20,7 +20,7 @@ from datakit.shards.document_list import ListWriter
 from datakit.shards.examples import Examples
 from datakit.shards.files import ShardWriter, shard_file
 from datakit.shards.ledger import Account, Ledger
-from datakit.shards.names import TOKENIZER
+from datakit.shards.output import TOKENIZER
 from datakit.sources.corpus import Portion
 from datakit.sources.splits import TRAIN
 from datakit.tokenization.encoder import Encoder

@@ -11,7 +11,6 @@ import xxhash
 from datakit import storage
 from datakit.arrays.ragged import from_column
 from datakit.commands.example_tasks import ExampleTasks
-from datakit.commands.finishing import finish_tokens
 from datakit.errors import UsageError
 from datakit.filters.advice import preset_notes
 from datakit.infilling.formats import all_sentinels
@@ -24,9 +23,10 @@ from datakit.runtime.identity import Identity
 from datakit.runtime.run import Run, run_job
 from datakit.settings import as_keywords, build, recorded
 from datakit.shards import ledger
+from datakit.shards.examples import id_dtype
+from datakit.shards.files import finish_tokens
 from datakit.shards.manifest import Manifest, TokenizerEntry, TokenManifest
-from datakit.shards.names import TOKENIZER
-from datakit.shards.schema import id_dtype
+from datakit.shards.output import TOKENIZER
 from datakit.sources.corpus import Corpus, Paths, Portion
 from datakit.sources.splits import TRAIN
 from datakit.tokenization.encoder import Encoder

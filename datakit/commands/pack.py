@@ -7,7 +7,6 @@ from collections import Counter
 from typing import Any
 
 from datakit import storage
-from datakit.commands.finishing import finish_tokens
 from datakit.commands.settings import PackCommand
 from datakit.errors import UsageError
 from datakit.kinds.settings import EXAMPLES_OUT, PACKED_OUT
@@ -17,9 +16,10 @@ from datakit.runtime.identity import Identity
 from datakit.runtime.run import Run, run_job
 from datakit.settings import as_keywords, build, parse, recorded
 from datakit.shards import ledger
+from datakit.shards.examples import id_dtype
+from datakit.shards.files import finish_tokens
 from datakit.shards.manifest import Manifest, TokenManifest
 from datakit.shards.output import open_tokens
-from datakit.shards.schema import id_dtype
 from datakit.sources.corpus import Paths, path_list
 
 

@@ -8,10 +8,8 @@ import msgspec
 import numpy as np
 
 from datakit.kinds.table import Undoers
-from datakit.shards.examples import Example
-from datakit.shards.names import TOKENIZER
-from datakit.shards.output import TokenOutput
-from datakit.shards.schema import IGNORED
+from datakit.shards.examples import IGNORED, Example
+from datakit.shards.output import TOKENIZER, TokenOutput
 from datakit.tokenization import anatomy
 from datakit.tokenization.tokenizer import Tokenizer
 

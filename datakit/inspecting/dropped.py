@@ -8,8 +8,7 @@ from datakit import storage
 from datakit.arrays.ragged import to_numpy
 from datakit.errors import DatakitError
 from datakit.inspecting.rows import WAY_OUT
-from datakit.shards.names import DROPPED
-from datakit.shards.output import Output
+from datakit.shards.output import DROPPED, Output
 
 _SAMPLES_FOR_REASON = 3
 _MOST_GROUPS = 32  # Of the table's row groups. A rare reason in a huge table may then have no sample.

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 
 from datakit.shards.manifest import Manifest
-from datakit.shards.names import DROPPED
+from datakit.shards.output import DROPPED
 from datakit.wording import counted
 
 log = logging.getLogger("datakit")

@@ -16,8 +16,7 @@ from datakit.inspecting.rows import WAY_OUT, Rows
 from datakit.inspecting.summary import Line, summary_lines
 from datakit.shards.examples import Examples
 from datakit.shards.manifest import Manifest, TokenManifest
-from datakit.shards.names import MANIFEST
-from datakit.shards.output import Output, TokenOutput, open_output
+from datakit.shards.output import MANIFEST, Output, TokenOutput, open_output
 from datakit.wording import counted
 
 _PICTURE_ROWS = 24

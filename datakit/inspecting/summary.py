@@ -4,7 +4,7 @@ from datakit.infilling.formats import Format
 from datakit.infilling.requests import serving_difference
 from datakit.inspecting.drops import drop_warning
 from datakit.shards.manifest import Manifest, TokenManifest
-from datakit.shards.names import DROPPED
+from datakit.shards.output import DROPPED
 from datakit.wording import aligned, counted
 
 Line = tuple[str, str]  # A label and its text.

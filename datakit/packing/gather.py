@@ -9,8 +9,7 @@ from datakit.arrays.copying import concatenate, copy_ranges, take
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, offsets_of, to_arrow, to_lists
 from datakit.packing.plan import Plan
-from datakit.shards.examples import Examples, to_string_column
-from datakit.shards.schema import shard_schema
+from datakit.shards.examples import Examples, shard_schema, to_string_column
 
 _BATCH_TOKENS = 1 << 24  # Far below the reach of a list's 32-bit offsets.
 

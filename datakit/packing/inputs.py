@@ -14,11 +14,16 @@ from datakit.packing.gather import lengths_of
 from datakit.packing.stored import Stored, prefixed
 from datakit.runtime.identity import saved_identity
 from datakit.shards import ledger
+from datakit.shards.files import RowShape
 from datakit.shards.manifest import Counts, InputEntry, TokenizerEntry
-from datakit.shards.names import DROPPED, SAVED_TOKENIZER_FILES, TOKENIZER
-from datakit.shards.output import TokenOutput, widest_tokenizer
-from datakit.shards.shapes import RowShape
-from datakit.shards.side_files import check_side_files
+from datakit.shards.output import (
+    DROPPED,
+    SAVED_TOKENIZER_FILES,
+    TOKENIZER,
+    TokenOutput,
+    check_side_files,
+    widest_tokenizer,
+)
 from datakit.sources.splits import TRAIN
 from datakit.wording import counted
 

@@ -25,12 +25,10 @@ from datakit.packing.plan import Plan, best_fit, concat
 from datakit.packing.stored import Stored
 from datakit.runtime.run import Run
 from datakit.runtime.tasks import Task
-from datakit.shards.examples import Examples
-from datakit.shards.files import shard_file, write_shard
+from datakit.shards.examples import Examples, shard_schema
+from datakit.shards.files import RowShape, shard_file, write_shard
 from datakit.shards.manifest import Shard
-from datakit.shards.names import WORK
-from datakit.shards.schema import shard_schema
-from datakit.shards.shapes import RowShape
+from datakit.shards.output import WORK
 
 _SMALL_TOKENS = 1 << 20  # Fewer than this are all left over, so that a small corpus becomes one shard.
 _PLACES_FOR_EACH_FREE = 512  # A row counts as full if at most one in so many of its places is free.

@@ -10,8 +10,8 @@ from datakit.arrays.copying import concatenate, take
 from datakit.arrays.ragged import Ragged, from_column, from_texts, offsets_of
 from datakit.packing.gather import lengths_of, select
 from datakit.shards.examples import Examples
+from datakit.shards.files import RowShape, read_rows
 from datakit.shards.manifest import Shard
-from datakit.shards.shapes import RowShape, read_rows
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 import dataclasses
 import logging
 
-from datakit.shards.names import TOKENIZER
-from datakit.shards.output import TokenOutput, widest_tokenizer
+from datakit.shards.output import TOKENIZER, TokenOutput, widest_tokenizer
 from datakit.tokenization.tokenizer import Tokenizer
 
 

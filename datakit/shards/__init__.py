@@ -1,1 +1,1 @@
-"""The on-disk format: schema, writing, manifest and mapped reading."""
+"""The format of an output on disk, which docs/format.md describes."""

@@ -4,7 +4,6 @@ Every task writes its own file, so no process holds the whole list. An output's 
 A trainer's folder has no manifest, and there the list is whatever `documents/` holds.
 """
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,14 +11,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import xxhash
 from numpy.typing import NDArray
 
-from datakit import storage
+from datakit import documents, storage
 from datakit.arrays.ragged import Ragged, from_column, from_texts, to_arrow, to_numpy, to_strings
 from datakit.errors import DatakitError
-from datakit.shards.names import DOCUMENTS, MANIFEST
-from datakit.shards.output import open_output
+from datakit.shards.files import ParquetWriter
+from datakit.shards.output import DOCUMENTS, MAKE_AGAIN, MANIFEST, check_checksum, is_list_file, open_output
 from datakit.storage.checksums import Checksum
 
 _LABELS = ("repository", "path", "commit", "license", "language")  # Taken from the document as they are.
@@ -32,7 +32,7 @@ SCHEMA = pa.schema(
 )
 
 _HASH_CHARACTERS = 32
-_ROW_GROUP_ROWS = 1 << 16
+_REPEATING = ["split", "repository", "commit", "license", "language"]  # The columns that are stored as dictionaries.
 
 
 def hashes(content: pa.Array) -> pa.Array:
@@ -44,32 +44,21 @@ def hashes(content: pa.Array) -> pa.Array:
     return to_strings(Ragged(characters, np.arange(len(digests) + 1) * _HASH_CHARACTERS))
 
 
-class ListWriter(contextlib.ExitStack):
-    """Writes `folder/documents/NAME.parquet`, which appears once the `with` block ends without an error.
-
-    `checksums` then holds what the manifest's `side_files` must say of it.
-    """
+class ListWriter(ParquetWriter):
+    """Writes `folder/documents/NAME.parquet`."""
 
     def __init__(self, folder: str, name: str) -> None:
-        import pyarrow.parquet as pq
+        self._name = _file_name(name)
+        super().__init__(storage.join(folder, self._name), SCHEMA, use_dictionary=_REPEATING, write_statistics=False)
 
-        super().__init__()
-        self.checksums: dict[str, str] = {}
-        self._file = _file_name(name)
-        self._sink = self.enter_context(storage.create(storage.join(folder, self._file)))
-        self._writer = pq.ParquetWriter(
-            pa.PythonFile(self._sink, "w"),
-            SCHEMA,
-            use_dictionary=["split", "repository", "commit", "license", "language"],
-            write_statistics=False,
-        )
-        self._waiting: list[pa.RecordBatch] = []
-        self._waiting_rows = 0
-        self.push(self._end_file)
+    @property
+    def checksums(self) -> dict[str, str]:
+        """The finished file's entry in the manifest's `side_files`."""
+        return {self._name: self.file.checksum}
 
     def add(self, batch: pa.RecordBatch, split: str, tokens: NDArray[Any] | None = None) -> None:
-        """List these documents, which are all kept."""
-        splits = pa.repeat(to_strings(from_texts([split]))[0], len(batch))
+        """List those of these documents that are kept."""
+        splits = pa.repeat(_scalar(split), len(batch))
         labels = [
             batch[name] if name in batch.schema.names else pa.nulls(len(batch), pa.large_string()) for name in _LABELS
         ]
@@ -77,80 +66,57 @@ class ListWriter(contextlib.ExitStack):
         counts = pa.nulls(len(batch), pa.int64()) if tokens is None else to_arrow(tokens.astype(np.int64))
         columns = [batch["source"], splits, *labels, hashes(batch["content"]), sizes, counts]
         copies = [pa.concat_arrays([column]) for column in columns]  # A view would keep the batch's text in memory.
-        self.write(pa.RecordBatch.from_arrays(copies, schema=SCHEMA))
-
-    def write(self, rows: pa.RecordBatch) -> None:
-        """Add rows that already have the list's columns."""
-        self._waiting.append(rows)
-        self._waiting_rows += len(rows)
-        if self._waiting_rows >= _ROW_GROUP_ROWS:
-            self._end_row_group()
-
-    def _end_row_group(self) -> None:
-        if self._waiting_rows:
-            self._writer.write_table(pa.Table.from_batches(self._waiting))
-        self._waiting = []
-        self._waiting_rows = 0
-
-    def _end_file(self, error_type: object, *_: object) -> None:
-        if error_type is not None:
-            with contextlib.suppress(OSError):  # Left open, it would write to a closed file when it is collected.
-                self._writer.close()
-            return
-        with self._writer:
-            self._end_row_group()
-        self.checksums[self._file] = self._sink.checksum
-
-
-def _file_name(name: str) -> str:
-    return f"{DOCUMENTS}/{name}.parquet"
+        self.write(documents.select(pa.RecordBatch.from_arrays(copies, schema=SCHEMA), documents.is_kept(batch)))
 
 
 def files(folder: str) -> dict[str, str | None]:
     """The files of a folder's list, each with its checksum if the folder has a manifest."""
     if storage.exists(storage.join(folder, MANIFEST)):
-        return dict(open_output(folder).manifest.list_files)
-    names = storage.list_names(storage.join(folder, DOCUMENTS))
-    return {f"{DOCUMENTS}/{name}": None for name in names if name.endswith(".parquet")}
+        return dict(open_output(folder).list_files)
+    names = (f"{DOCUMENTS}/{name}" for name in storage.list_names(storage.join(folder, DOCUMENTS)))
+    return dict.fromkeys(filter(is_list_file, names))
 
 
-def read(folder: str, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """The list of an output or of a trainer's folder. An output of datakit 0.1 has none, and yields nothing."""
+def read(folder: str, columns: Sequence[str] | None = None, split: str | None = None) -> Iterator[pa.RecordBatch]:
+    """The list of an output or of a trainer's folder, or that of one split. Outputs of datakit 0.1 yield nothing."""
     for file, checksum in files(folder).items():
-        yield from _read_file(storage.join(folder, file), checksum, columns)
+        path = storage.join(folder, file)
+        yield from _decode(path, _read_bytes(path, checksum), columns or SCHEMA.names, split)
 
 
-def copy(source_folder: str, target_folder: str, name: str) -> None:
-    """Add one folder's list to another's. Copying it again under the same `name` replaces the first copy."""
+def copy(source_folder: str, target_folder: str, name: str, split: str | None = None) -> list[str]:
+    """Add one folder's list, or that of one split, to another's. Returns the new files, named after `name`."""
+    written: list[str] = []
     for number, (file, checksum) in enumerate(files(source_folder).items()):
-        data = _checked_bytes(storage.join(source_folder, file), checksum)
-        storage.write_bytes(storage.join(target_folder, _file_name(f"{name}-{number:05d}")), data)
+        written += copy_file(storage.join(source_folder, file), checksum, target_folder, f"{name}-{number:05d}", split)
+    return written
 
 
-def _read_file(path: str, checksum: str | None, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    import pyarrow.parquet as pq
+def copy_file(
+    path: str, checksum: str | None, folder: str, name: str, split: str | None = None, prefix: str = ""
+) -> dict[str, str]:
+    """Copy one file of a list to `folder/documents/NAME.parquet`, and return its entry in `side_files`.
 
-    names = list(columns or SCHEMA.names)
-    data = _checked_bytes(path, checksum)
-    try:
-        file = pq.ParquetFile(pa.BufferReader(data))
-        if not file.schema_arrow.equals(SCHEMA):
-            raise DatakitError(f"{path}: is not a part of datakit's list of documents. Move it out of that folder.")
-        for batch in file.iter_batches(_ROW_GROUP_ROWS, columns=names, use_threads=False):
-            yield batch.select(names)
-    except (OSError, pa.ArrowException):
-        raise DatakitError(f"{path}: is damaged. Copy it again.") from None
+    With `split`, only those rows are copied. `prefix` is put before each `source`.
+    """
+    data = _read_bytes(path, checksum)
+    is_whole = split is None or _row_count(path, data, split) == _row_count(path, data, None)
+    if is_whole and not prefix:
+        storage.write_bytes(storage.join(folder, _file_name(name)), data)
+        return {_file_name(name): str(Checksum(data))}
+    with ListWriter(folder, name) as writer:
+        for batch in _decode(path, data, SCHEMA.names, split):
+            writer.write(batch.set_column(0, "source", prefixed(batch["source"], prefix)))
+    return writer.checksums
 
 
-def _checked_bytes(path: str, checksum: str | None) -> bytes:
-    way_out = "Copy it again, or make the output again with --overwrite."
-    try:
-        data = storage.read_bytes(path)
-    except FileNotFoundError:
-        raise DatakitError(f"{path}: is missing. {way_out}") from None
-    if checksum and str(Checksum(data)) != checksum:
-        raise DatakitError(f"{path}: is damaged or was changed: its checksum differs from the manifest's. {way_out}")
-    return data
+def prefixed(names: pa.Array, prefix: str) -> pa.Array:
+    """Each of these large strings with the prefix before it."""
+    if not prefix:
+        return names
+    import pyarrow.compute as pc
+
+    return pc.binary_join_element_wise(_scalar(prefix), names, _scalar(""))
 
 
 @dataclass
@@ -162,21 +128,60 @@ class Total:
 
 def totals(folder: str, column: str, split: str | None = None) -> dict[str | None, Total]:
     """The listed documents of one split, or of all, summed by the values of a column. None stands for unknown."""
-    import pyarrow.compute as pc
-
     sums: dict[str | None, Total] = {}
-    for batch in read(folder, list(dict.fromkeys([column, "split", "bytes", "tokens"]))):
-        if split is not None:
-            batch = batch.filter(pc.equal(batch["split"], to_strings(from_texts([split]))[0]))
+    for batch in read(folder, [column, "bytes", "tokens"], split):
         encoded = batch[column].dictionary_encode(null_encoding="encode")
         groups = to_numpy(encoded.indices)
-        documents = np.bincount(groups)
-        sizes = np.bincount(groups, to_numpy(batch["bytes"]))
-        has_tokens = batch["tokens"].null_count == 0
-        tokens = np.bincount(groups, to_numpy(batch["tokens"])) if has_tokens else np.zeros_like(documents)
+        counts = np.bincount(groups).tolist()
+        sizes = np.bincount(groups, to_numpy(batch["bytes"])).tolist()
+        tokens = np.bincount(groups, tokens_of(batch)).tolist()
         for group, value in enumerate(encoded.dictionary.to_pylist()):
             total = sums.setdefault(value, Total())
-            total.documents += int(documents[group])
+            total.documents += counts[group]
             total.bytes += int(sizes[group])
             total.tokens += int(tokens[group])
     return sums
+
+
+def tokens_of(batch: pa.RecordBatch) -> NDArray[Any]:
+    """The column `tokens`, or zeros in a list that `clean` wrote."""
+    return np.zeros(len(batch), np.int64) if batch["tokens"].null_count else to_numpy(batch["tokens"])
+
+
+def _file_name(name: str) -> str:
+    return f"{DOCUMENTS}/{name}.parquet"
+
+
+def _scalar(text: str) -> pa.Scalar:
+    """`pa.scalar` would import pandas."""
+    return to_strings(from_texts([text]))[0]
+
+
+def _read_bytes(path: str, checksum: str | None) -> bytes:
+    try:
+        data = storage.read_bytes(path)
+    except FileNotFoundError:
+        raise DatakitError(f"{path}: is missing. {MAKE_AGAIN}") from None
+    if checksum:
+        check_checksum(path, str(Checksum(data)), checksum)
+    return data
+
+
+def _row_count(path: str, data: bytes, split: str | None) -> int:
+    return sum(map(len, _decode(path, data, ["split"], split)))
+
+
+def _decode(path: str, data: bytes, columns: Sequence[str], split: str | None) -> Iterator[pa.RecordBatch]:
+    """These columns of the file's rows, or of those of one split. No batch is empty."""
+    import pyarrow.compute as pc
+
+    try:
+        file = pq.ParquetFile(pa.BufferReader(data))
+        if not set(SCHEMA.names) <= set(file.schema_arrow.names):
+            raise DatakitError(f"{path}: is not a part of datakit's list of documents. Move it out of that folder.")
+        for batch in file.iter_batches(columns=list({*columns, "split"}), use_threads=False):
+            wanted = batch if split is None else batch.filter(pc.equal(batch["split"], _scalar(split)))
+            if len(wanted):
+                yield wanted.select(list(columns))
+    except (OSError, pa.ArrowException):
+        raise DatakitError(f"{path}: is damaged. Copy it again.") from None

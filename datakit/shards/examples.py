@@ -1,4 +1,4 @@
-"""Examples as flat arrays, and their way into and out of record batches."""
+"""The columns of a shard of tokens, and its examples as flat arrays."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,7 +9,26 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from datakit.arrays.ragged import Ragged, from_column, offsets_of, to_arrow, to_lists, to_numpy
-from datakit.shards.schema import IGNORED, shard_schema
+
+IGNORED = -100  # The label of a token that is not trained on.
+
+
+def id_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.uint32)
+
+
+def shard_schema(kind: str, dtype: np.dtype, labels: bool) -> pa.Schema:
+    """`kind` is "examples" or "packed"."""
+    columns = [("input_ids", pa.list_(pa.from_numpy_dtype(dtype)))]
+    if kind == "packed":
+        columns += [
+            ("seq_lengths", pa.list_(pa.int32())),
+            ("sources", pa.list_(pa.string())),
+            ("pieces", pa.list_(pa.int32())),
+        ]
+    else:
+        columns += [("source", pa.string()), ("piece", pa.int32())]
+    return pa.schema([*columns, ("labels", pa.list_(pa.int32()))] if labels else columns)
 
 
 class Example(NamedTuple):
@@ -24,10 +43,12 @@ class Example(NamedTuple):
 
 
 class Examples(NamedTuple):
+    """Many examples, with no Python object for each."""
+
     ids: Ragged
     sources: Ragged
     pieces: NDArray[np.int32]
-    labels: NDArray[Any] | None = None  # Flat, in step with `ids.values`.
+    labels: NDArray[Any] | None = None  # One for each of `ids.values`.
 
     def each(self) -> Iterator[Example]:
         names = self.sources.values.tobytes()

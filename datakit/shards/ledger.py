@@ -1,4 +1,4 @@
-"""The account of a run: counts that add up, and a table of every dropped document."""
+"""What became of every document of a run: the counts, and the lists of the kept and the dropped ones."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,33 +6,36 @@ from typing import Any, SupportsInt
 
 import msgspec
 import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from datakit import documents, storage
 from datakit.arrays.ragged import to_numpy
 from datakit.errors import DatakitError
 from datakit.shards.document_list import ListWriter
+from datakit.shards.files import ParquetWriter
 from datakit.shards.manifest import Counts
-from datakit.shards.names import DROPPED
-from datakit.shards.output import Output
+from datakit.shards.output import DROPPED, MAKE_AGAIN, Output
 
 DROPPED_SCHEMA = pa.schema([documents.SCHEMA.field(name) for name in ("source", "reason", "detail")])
 _EXCERPT_CHARACTERS = 200
-_GROUP_ROWS = 1 << 17
 
 
 class Account(msgspec.Struct):
-    """What a task's ledger came to."""
+    """The part of a ledger that a task returns."""
 
     counts: dict[str, int]
     dropped: str | None  # The name of the scratch file that lists its dropped documents, if it dropped any.
 
 
 class Ledger:
-    """One task's account. Counts have dotted names, which the manifest nests: "documents.dropped.empty"."""
+    """Records what one task did with its documents.
+
+    Counts have dotted names, such as "documents.dropped.empty", which the manifest nests.
+    """
 
     def __init__(self, document_list: ListWriter | None = None) -> None:
-        self.split = ""  # Where the documents that are settled next go, for the list.
+        self.split = ""  # That of the documents that are settled next, for the list.
         self._document_list = document_list
         self.counts: Counter[str] = Counter()
         self._dropped: list[pa.RecordBatch] = []
@@ -41,9 +44,9 @@ class Ledger:
         self.counts[name] += int(count)
 
     def settle(self, batch: pa.RecordBatch, tokens: NDArray[Any] | None = None) -> None:
-        """Count and list a batch whose fate is final. Each document passes here once.
+        """Count and list documents that no later step can drop or keep. Each passes here exactly once.
 
-        `tokens` holds, for each document, how many tokens of the examples are its share.
+        `tokens` holds, for each document, the number of tokens in its examples.
         """
         kept = documents.is_kept(batch)
         self.add("documents.read", len(batch))
@@ -53,7 +56,7 @@ class Ledger:
             self.add("credentials.replaced", replaced.sum())
             self.add("credentials.documents", (replaced > 0).sum())
         if self._document_list is not None and kept.any():
-            self._document_list.add(documents.select(batch, kept), self.split, None if tokens is None else tokens[kept])
+            self._document_list.add(batch, self.split, tokens)
         if not kept.all():
             dropped = documents.select(batch, ~kept)
             self._dropped.append(_listing(dropped))
@@ -77,12 +80,13 @@ class Ledger:
 
 
 def _listing(dropped: pa.RecordBatch) -> pa.RecordBatch:
-    """Where no stage gave a detail, the start of the text is it. The copy keeps no large batch alive."""
+    """Rows of dropped.parquet. A document with no detail gets the start of its text."""
     import pyarrow.compute as pc
 
     excerpts = pc.utf8_slice_codeunits(dropped["content"], 0, _EXCERPT_CHARACTERS)
     details = pc.coalesce(dropped["detail"], excerpts)
-    copies = [pa.concat_arrays([column]) for column in (dropped["source"], dropped["reason"], details)]
+    columns = [dropped["source"], dropped["reason"], details]
+    copies = [pa.concat_arrays([column]) for column in columns]  # A view would keep the batch's text in memory.
     return pa.RecordBatch.from_arrays(copies, schema=DROPPED_SCHEMA)
 
 
@@ -94,33 +98,20 @@ def read_dropped(folder: str, accounts: Iterable[Account]) -> Iterator[pa.Record
 
 
 def write_dropped(out: str, batches: Iterable[pa.RecordBatch], schema: pa.Schema = DROPPED_SCHEMA) -> None:
-    import pyarrow.parquet as pq
-
-    with storage.create(storage.join(out, DROPPED)) as file, pq.ParquetWriter(file, schema) as writer:
-        waiting: list[pa.RecordBatch] = []
-        waiting_rows = 0
+    with ParquetWriter(storage.join(out, DROPPED), schema) as writer:
         for batch in batches:
-            waiting.append(batch)
-            waiting_rows += len(batch)
-            if waiting_rows >= _GROUP_ROWS:
-                writer.write_table(pa.Table.from_batches(waiting))
-                waiting = []
-                waiting_rows = 0
-        if waiting:
-            writer.write_table(pa.Table.from_batches(waiting))
+            writer.write(batch)
 
 
 def read_listed(output: Output, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
     """The dropped documents of a finished output."""
-    import pyarrow.parquet as pq
-
     path = output.path(DROPPED)
     try:
         with storage.open_read(path) as file:
             for batch in pq.ParquetFile(file).iter_batches(columns=columns, use_threads=False):
                 yield batch.select(columns or DROPPED_SCHEMA.names)
     except (OSError, KeyError, pa.ArrowException):
-        raise DatakitError(f"{path}: missing or damaged. Copy it again, or make the output again.") from None
+        raise DatakitError(f"{path}: missing or damaged. {MAKE_AGAIN}") from None
 
 
 def total(counts: Iterable[Mapping[str, Any]]) -> Counts:

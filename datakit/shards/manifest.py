@@ -4,8 +4,6 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from datakit.shards.names import DOCUMENTS
-
 FORMAT_VERSION = 1
 
 OutputKind = Literal["examples", "packed", "documents"]
@@ -30,11 +28,11 @@ class Shard(msgspec.Struct):
     tokens: Amount = 0
     bytes: Amount = 0
     checksum: str = ""
-    draw: Amount = 0  # With --draws, which set of the train split's examples it belongs to.
+    draw: Amount = 0  # With --draws, which copy of the train split it belongs to.
 
 
 class InputEntry(msgspec.Struct, omit_defaults=True):
-    """The sources of one run. `pack` has an entry for each run that it joins."""
+    """The sources of one run. An output of `pack` has an entry for each run that went into it."""
 
     sources: list[str]
     files: int
@@ -62,20 +60,21 @@ class TokenizerEntry(msgspec.Struct, kw_only=True):
 
     @property
     def padding_id(self) -> int:
-        """What fills a row to its length."""
+        """The id with which a row is padded."""
         return self.eos_id if self.pad_id is None else self.pad_id
 
 
 class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
+    datakit_version: str | None = None  # Of the release that wrote the output. Recorded since 0.2.0.
     command: str = ""
-    settings: dict[str, Any] = {}  # All that shape the output, by their names as keywords.
+    settings: dict[str, Any] = {}  # Every setting that affects the output, by its keyword.
     kind: OutputKind
     inputs: list[InputEntry]
     counts: Counts
-    notes: list[str] = []  # What the summary must tell, such as a guess that changed the data.
+    notes: list[str] = []  # The run's warnings, such as a guess that changed the data.
     shards: Annotated[list[Shard], msgspec.Meta(min_length=1)]
-    side_files: dict[FileName, str] = {}  # The checksum of each other file but run.json. Release 0.1.0 lists none.
+    side_files: dict[FileName, str] = {}  # The checksum of each other file but run.json. The first outputs have none.
 
     def count(self, name: str) -> int:
         """The count with a dotted name, such as "documents.kept". It is 0 if the run had no such thing to count."""
@@ -85,20 +84,11 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     @property
     def dropped(self) -> dict[str, int]:
-        """How many documents were dropped for each reason, the commonest first."""
+        """How many documents were dropped for each reason, the most common first."""
         by_reason = self.counts.get("documents", {}).get("dropped")
         if not isinstance(by_reason, dict):
             return {}
         return dict(sorted(by_reason.items(), key=lambda item: -item[1]))
-
-    @property
-    def list_files(self) -> dict[str, str]:
-        """The files of the list of kept documents, with their checksums."""
-        return {
-            name: checksum
-            for name, checksum in self.side_files.items()
-            if name.startswith(f"{DOCUMENTS}/") and name.endswith(".parquet")
-        }
 
     @property
     def draws(self) -> int:
@@ -122,5 +112,5 @@ class TokenManifest(Manifest, kw_only=True):
 
     @property
     def fill(self) -> float:
-        """The share of the rows' places that hold a token."""
+        """The share of the rows' capacity that holds tokens, and not padding."""
         return self.count("tokens.out") / max(self.count("rows.total") * self.seq_len, 1)

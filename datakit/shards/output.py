@@ -1,4 +1,4 @@
-"""A finished output folder: opening one, and writing the manifest that finishes one."""
+"""An output folder: the names of its files, and opening, checking and finishing one."""
 
 import os
 from collections.abc import Sequence
@@ -8,12 +8,26 @@ from typing import Any
 import msgspec
 import xxhash
 
-from datakit import storage
+from datakit import __version__, storage
 from datakit.errors import DatakitError, suggest
 from datakit.shards.manifest import ALL_KINDS, FORMAT_VERSION, TOKEN_KINDS, Manifest, OutputKind, Shard, TokenManifest
-from datakit.shards.names import DROPPED, MANIFEST, SAVED_TOKENIZER_FILES, TOKENIZER, WORK
+from datakit.wording import first_names
 
-# How to get on from an output of each kind, where another is needed.
+MANIFEST = "manifest.json"
+DROPPED = "dropped.parquet"
+DOCUMENTS = "documents"  # The folder with the list of kept documents.
+TOKENIZER = "tokenizer"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")  # What that folder always holds.
+SAVED_TOKENIZER_FILES = (*TOKENIZER_FILES, "tokenizer.model")  # All that it may hold.
+WORK = ".datakit"  # Holds an unfinished run's receipts and scratch files.
+EXPORT_RECORD = ".datakit-export"  # Marks an export's folder, and lists its files.
+RESERVED = (MANIFEST, DROPPED, DOCUMENTS, TOKENIZER, "run.json", "dataset_dict.json")  # No split can have these names.
+
+MAKE_AGAIN = "Copy it again, or make the output again with --overwrite."  # The way out for any damaged file.
+
+_MOST_NAMES = 20  # How many entries of a wrong folder are searched for an output to suggest.
+
+# What to do with an output of each kind when a command needs another kind.
 _NEXT_STEP = {
     "documents": "Run `datakit infill` or `datakit tokenize` on it first.",
     "examples": "Run `datakit pack` on it first.",
@@ -38,8 +52,13 @@ class Output:
     def path(self, *names: str) -> str:
         return storage.join(self.folder, *names)
 
+    @property
+    def list_files(self) -> dict[str, str]:
+        """The files of the list of kept documents, with their checksums."""
+        return {name: checksum for name, checksum in self.manifest.side_files.items() if is_list_file(name)}
+
     def check_sums(self) -> None:
-        """Refuse a manifest that has lost a shard's entry, or in which one is repeated."""
+        """Refuse a manifest whose shards do not add up to its counts, as when an entry is lost or repeated."""
         manifest = self.manifest
         if not manifest.counts:  # One that was written by hand may have none.
             return
@@ -51,11 +70,11 @@ class Output:
             if found != manifest.count(name):
                 raise DatakitError(
                     f"{self.path(MANIFEST)}: damaged (its shards add up to {found:,}, and counts.{name} is "
-                    f"{manifest.count(name):,}). Copy it again, or make the output again with --overwrite."
+                    f"{manifest.count(name):,}). {MAKE_AGAIN}"
                 )
 
     def fingerprint(self, split: str) -> str:
-        """Equal for equal rows, wherever the folder is."""
+        """A hash of the split's rows. It stays the same when the folder is moved."""
         checksums = "".join(shard.checksum for shard in self.shards(split))
         return xxhash.xxh3_64_hexdigest(checksums.encode())
 
@@ -63,6 +82,10 @@ class Output:
 @dataclass(frozen=True)
 class TokenOutput(Output):
     manifest: TokenManifest
+
+
+def is_list_file(name: str) -> bool:
+    return name.startswith(f"{DOCUMENTS}/") and name.endswith(".parquet")
 
 
 def open_output(folder: str | os.PathLike[str], kinds: Sequence[OutputKind] = ALL_KINDS) -> Output:
@@ -86,7 +109,7 @@ def open_tokens(folder: str | os.PathLike[str], kinds: Sequence[OutputKind] = TO
 
 
 class _Header(msgspec.Struct):
-    """What tells how to read the rest of a manifest."""
+    """The keys that say how to read the rest of a manifest."""
 
     format_version: int
     kind: str
@@ -112,16 +135,49 @@ def _read_manifest(folder: str) -> Manifest:
         raise DatakitError(f"{path}: damaged, or not a datakit manifest ({error}). Make the output again.") from None
 
 
+def is_training_run(folder: str) -> bool:
+    """Whether this is a trainer's --out."""
+    names = ("metrics.jsonl", "train.log", "checkpoints", "final")
+    if storage.exists(storage.join(folder, MANIFEST)) or not storage.exists(storage.join(folder, "run.json")):
+        return False
+    return any(storage.exists(storage.join(folder, name)) for name in names)
+
+
 def _why_no_manifest(folder: str) -> str:
+    if is_training_run(folder):
+        return f"{folder}: is a trainer's folder, and holds no shards. Name the folder that the trainer got as --data."
+    if storage.exists(storage.join(folder, "config.json")):
+        return f"{folder}: holds a model, and no shards. Name an output of `datakit infill`, `tokenize` or `pack`."
     if storage.exists(storage.join(folder, WORK)):
         return f"{folder}: no {MANIFEST}, because its run has not finished. Run the same command again to finish it."
     if not storage.exists(folder):
         return f"{folder}: no such folder. Name an output of `datakit infill`, `tokenize` or `pack`."
-    return f"{folder}: no {MANIFEST}, so this is not a finished datakit output. Name the folder given as --out."
+    names = storage.list_names(folder) if storage.is_url(folder) or os.path.isdir(folder) else []
+    outputs = [name for name in names[:_MOST_NAMES] if storage.exists(storage.join(folder, name, MANIFEST))]
+    way_out = f"Name one in it: {first_names(outputs)}." if outputs else "Name the folder given as --out."
+    return f"{folder}: no {MANIFEST}, so this is not a finished datakit output. {way_out}"
+
+
+def check_side_files(output: Output, only: str = "") -> None:
+    """Compare the files beside the shards with their checksums, or just those whose names start with `only`."""
+    for name, checksum in output.manifest.side_files.items():
+        if not name.startswith(only):
+            continue
+        path = output.path(name)
+        try:
+            found = storage.checksum(path)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            raise DatakitError(f"{path}: is missing. {MAKE_AGAIN}") from None
+        check_checksum(path, found, checksum)
+
+
+def check_checksum(path: str, found: str, expected: str) -> None:
+    if found != expected:
+        raise DatakitError(f"{path}: is damaged or was changed: its checksum differs from the manifest's. {MAKE_AGAIN}")
 
 
 def widest_tokenizer(outputs: Sequence[TokenOutput]) -> TokenOutput:
-    """The output whose tokenizer serves for all. Others may lack the last of its added sentinels."""
+    """The output whose tokenizer can read all of them. The others' may only lack the sentinels that it added last."""
     widest = max(outputs, key=lambda output: output.manifest.tokenizer.vocab_size)
     ours = widest.manifest.tokenizer
     for output in outputs:
@@ -155,7 +211,11 @@ def datasets_files(output: Output, variant: str = "") -> dict[str, Any]:
 
 
 def write_manifest(folder: str, manifest: Manifest) -> None:
-    """The manifest comes last, and marks the folder as finished."""
+    """Write the last files, and then the manifest, which marks the folder as finished.
+
+    `manifest.side_files` already holds the checksums of the list of documents, from the tasks that wrote it.
+    """
+    manifest.datakit_version = __version__
     output = Output(folder, manifest)
     side_files = [DROPPED]
     if manifest.kind in TOKEN_KINDS:
