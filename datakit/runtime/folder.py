@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from datakit import storage
-from datakit.runtime.identity import IDENTITY, Identity, saved_identity
 from datakit.runtime.lock import is_lock_file
+from datakit.runtime.outputs import IDENTITY, Identity, saved_identity
 from datakit.runtime.ownership import finished_splits, has_receipts
 from datakit.runtime.receipts import RECEIPTS
 from datakit.runtime.settings import DEFAULT_FOLDER

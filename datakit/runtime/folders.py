@@ -215,9 +215,13 @@ def remove_files(folder: str, files: Iterable[str]) -> None:
         if not os.path.isdir(path):
             storage.remove(path)
         parents.update(Path(file).parents[:-1])
-    for parent in sorted(parents, reverse=True):
+    remove_empty_folders(folder, map(str, parents))
+
+
+def remove_empty_folders(folder: str, names: Iterable[str]) -> None:
+    for name in sorted(names, reverse=True):  # The inner ones first.
         with contextlib.suppress(OSError):
-            os.rmdir(os.path.join(folder, parent))
+            os.rmdir(os.path.join(folder, name))
 
 
 def _is_under(file: str, name: str) -> bool:

@@ -5,9 +5,8 @@ import os
 from datakit import storage
 from datakit.errors import DatakitError
 from datakit.runtime import receipts
-from datakit.runtime.identity import IDENTITY, saved_identity
-from datakit.runtime.lease import is_owner_file
-from datakit.runtime.lock import is_lock_file
+from datakit.runtime.lock import is_lock_file, is_owner_file
+from datakit.runtime.outputs import IDENTITY, saved_identity
 from datakit.shards.names import EXPORT_RECORD, WORK
 from datakit.shards.output import open_output
 from datakit.wording import first_names

@@ -4,6 +4,7 @@ It is the file `.datakit/receipts/STAGE/NUMBER.DIVISION.json`. DIVISION is a che
 tasks, so that a receipt is never taken for that of another task with the same number.
 """
 
+import contextlib
 import posixpath
 import re
 import zlib
@@ -55,6 +56,12 @@ def is_receipt(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
 
 
+def has_receipts(out: str) -> bool:
+    with contextlib.suppress(NotADirectoryError):  # A user's own file may have one of these names.
+        return any(is_receipt(name) for stage in stages(out) for name in storage.list_names(stage_folder(out, stage)))
+    return False
+
+
 def encode(out: str, path: str, result: Any, files: Mapping[str, tuple[int, str]]) -> bytes:
     """The receipt to save at `path`. It names files relative to `out`, so that an unfinished output can be moved."""
     inside = storage.join(out, "")
@@ -64,7 +71,7 @@ def encode(out: str, path: str, result: Any, files: Mapping[str, tuple[int, str]
 
 
 def decode(path: str, data: bytes) -> Receipt:
-    """Raises ValueError if the receipt is damaged, or is from a release whose receipts list no files."""
+    """Raises ValueError if the receipt is damaged."""
     try:
         sealed = msgspec.json.decode(data, type=_Sealed)
         if sealed.checksum != _checksum(path, bytes(sealed.receipt)):

@@ -6,23 +6,27 @@ scratch files are in `.datakit/`, which is removed once the manifest is there.
 
 import contextlib
 import logging
+import os
+import signal
 import tempfile
-from collections.abc import Callable, Iterator
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, get_type_hints
 
+import msgspec
+
+import datakit
 from datakit import storage
 from datakit.errors import DatakitError, InputChanged, UsageError
-from datakit.runtime import folder, receipts
-from datakit.runtime.executors import table
-from datakit.runtime.executors.base import Detached, Job
+from datakit.runtime import executors, outputs, receipts
+from datakit.runtime.executors import Detached, Executor, Job
 from datakit.runtime.executors.local import Local
-from datakit.runtime.identity import IDENTITY, Identity, saved_identity
 from datakit.runtime.lock import locked
-from datakit.runtime.ownership import check_ownership, has_receipts
+from datakit.runtime.outputs import IDENTITY, Identity, saved_identity
+from datakit.runtime.progress import progress
+from datakit.runtime.receipts import RECEIPTS, Receipt
 from datakit.runtime.settings import RunSettings
-from datakit.runtime.stages import Run
-from datakit.runtime.stopping import ending_on_sigterm, explaining_failures
-from datakit.runtime.tasks import NothingToKeep, Stopped, check_owner
+from datakit.runtime.tasks import Assignment, NothingToKeep, R, Stopped, Task, check_owner
 from datakit.shards.manifest import Manifest
 from datakit.shards.names import MANIFEST, WORK
 from datakit.shards.output import open_output, write_manifest
@@ -31,6 +35,78 @@ from datakit.shards.side_files import check_side_files
 log = logging.getLogger("datakit")
 
 _INPUT_CHANGED = "input-changed"  # A scratch file that says why the last attempt stopped.
+_MOST_BYTES_TO_REDO = 256 << 20  # Up to this size, a cheap stage takes only moments.
+
+_KEPT = "Finished tasks are kept"
+
+
+class Run:
+    def __init__(self, out: str, settings: RunSettings, executor: Executor, owner_file: str) -> None:
+        self.out = out
+        self.settings = settings
+        self._executor = executor
+        self._owner_file = owner_file
+        self._cheap_bytes: dict[str, int] = {}  # For each stage that is cheap to redo, how much of it is done.
+
+    def scratch(self, *names: str) -> str:
+        """A path for a file that lasts until the run has finished."""
+        return storage.join(self.out, WORK, *names)
+
+    def stage(self, name: str, tasks: Sequence[Task[R]], cheap_to_redo: bool = False) -> list[R]:
+        """The results of these tasks, in order. Only those without a sound receipt run.
+
+        A run that meets bad data when it has finished only a little of stages that are `cheap_to_redo` keeps nothing.
+        """
+        receipt_names = receipts.names_for(task.size for task in tasks)
+        done = self._earlier_receipts(name, receipt_names)
+        try:
+            if len(done) < len(tasks):
+                self._execute(name, tasks, receipt_names, done)
+        finally:
+            if cheap_to_redo:
+                self._cheap_bytes[name] = sum(tasks[number].size for number in list(done))
+        return [_result(task, done[number]) for number, task in enumerate(tasks)]
+
+    def is_worth_resuming(self) -> bool:
+        if sum(self._cheap_bytes.values()) > _MOST_BYTES_TO_REDO:
+            return True
+        return any(stage not in self._cheap_bytes for stage in receipts.stages(self.out))
+
+    def _earlier_receipts(self, stage: str, receipt_names: list[str]) -> dict[int, Receipt]:
+        """By the number of their task."""
+        saved = receipts.load(self.out, stage, read_files=not self._executor.is_continuation)
+        if not saved.keys() <= set(receipt_names):
+            raise Stopped(f"{self.out}: its work was divided into other tasks before. Add --overwrite to start afresh.")
+        return {number: saved[name] for number, name in enumerate(receipt_names) if name in saved}
+
+    def _execute(
+        self, stage: str, tasks: Sequence[Task[Any]], receipt_names: list[str], done: dict[int, Receipt]
+    ) -> None:
+        """Run the tasks that are not in `done`, and add each as it finishes."""
+        if done:
+            log.info("Resuming: %d of %d %s tasks are done.", len(done), len(tasks), stage)
+        folder = receipts.stage_folder(self.out, stage)
+        pending = [number for number in range(len(tasks)) if number not in done]
+        assignments = [
+            Assignment(tasks[number], self.out, storage.join(folder, receipt_names[number]), self._owner_file)
+            for number in pending
+        ]
+        total_bytes = sum(task.size for task in tasks)
+        done_bytes = sum(tasks[number].size for number in done)
+        with progress(stage, total_bytes, done_bytes, self.settings.quiet) as advance:
+
+            def finished(position: int, receipt: bytes) -> None:
+                assignment = assignments[position]
+                done[pending[position]] = receipts.decode(assignment.receipt_file, receipt)
+                advance(assignment.task.size)
+
+            self._executor.execute(stage, assignments, finished)
+
+
+def _result(task: Task[R], receipt: Receipt) -> R:
+    result_type = get_type_hints(task.function).get("return", Any)
+    return msgspec.json.decode(receipt.result, type=result_type)
+
 
 Work = Callable[[Run], Manifest]
 
@@ -46,7 +122,8 @@ def run_job(out: str, settings: RunSettings, identity: Identity, work: Work, aga
         raise UsageError(f"{out}: only this process can see it. Choose another --out, or --executor local.")
     job = Job(storage.absolute(out), settings, identity.command, again)  # Tasks may run in other folders.
     with explaining_failures(out), ending_on_sigterm():
-        check_ownership(out)
+        if os.path.isfile(out) or not outputs.is_output(out):
+            outputs.output_folder(out).check()
         is_finished = not _starts_afresh(job, identity) and _is_finished(out, identity)
         if is_finished and not storage.exists(storage.join(out, WORK)):
             manifest = _checked_manifest(out)
@@ -65,7 +142,7 @@ def run_in_scratch(
     result_file = storage.join(scratch, MANIFEST)  # By this name, an executor knows that a run has finished.
     with explaining_failures(scratch):
         try:
-            with locked(scratch) as owner_file, contextlib.closing(table.start(job)) as executor:
+            with locked(scratch) as owner_file, contextlib.closing(executors.start(job)) as executor:
                 storage.write_json(result_file, work(Run(scratch, settings, executor, owner_file)))
         except Detached as detached:
             detached.wait()
@@ -94,10 +171,12 @@ def _starts_afresh(job: Job, identity: Identity) -> bool:
 def _is_finished(out: str, identity: Identity) -> bool:
     """Raises if the folder belongs to a run with other settings or inputs."""
     is_finished = storage.exists(storage.join(out, MANIFEST))
-    has_begun = is_finished or has_receipts(out)
+    has_begun = is_finished or receipts.has_receipts(out)
     earlier = saved_identity(out)  # Read last, since a run that begins meanwhile writes it first.
-    if earlier:
-        problem = identity.difference(earlier)
+    if earlier and earlier.version != datakit.__version__ and not is_finished:
+        problem = "it was begun by another release of datakit"
+    elif earlier:
+        problem = identity.settings_difference(earlier) or identity.inputs_difference(earlier)
     elif has_begun:
         problem = f"its {IDENTITY} is lost or damaged"
     else:
@@ -126,12 +205,12 @@ def _checked_manifest(out: str) -> Manifest:
 def _attempt(out: str, job: Job, identity: Identity, work: Work) -> bool:
     """Whether the output is finished. It is not if this only waited for the jobs of an earlier command."""
     try:
-        table.check_idle(job)  # Also before locking, so as not to keep one of those jobs from the lock.
-        with folder.removing_if_empty(out), locked(out) as owner_file:
-            table.check_idle(job)
+        executors.check_idle(job)  # Also before locking, so as not to keep one of those jobs from the lock.
+        with outputs.output_folder(out).locked() as owner_file:
+            executors.check_idle(job)
             if _starts_afresh(job, identity) or not _is_finished(out, identity):
                 _write(job, identity, work, owner_file)
-            folder.clear_work(out)
+            outputs.clear_work(out)
     except Detached as detached:
         return detached.wait()
     return True
@@ -139,28 +218,27 @@ def _attempt(out: str, job: Job, identity: Identity, work: Work) -> bool:
 
 def _write(job: Job, identity: Identity, work: Work, owner_file: str) -> None:
     # The executor is started first, so that one that cannot start costs no earlier output.
-    with contextlib.closing(table.start(job)) as executor:
-        table.cancel_earlier(job)
+    with contextlib.closing(executors.start(job)) as executor:
+        executors.cancel_earlier(job)
         if _starts_afresh(job, identity):
             if not job.settings.overwrite:
                 log.info("Starting afresh, since the inputs have changed.")
-            folder.clear(job.out, identity.splits)
+            outputs.make_room(job.out, identity)
         storage.remove(storage.join(job.out, WORK, _INPUT_CHANGED))
-        folder.remove_half_written(job.out, identity.splits)
+        outputs.remove_half_written(job.out, identity.splits)
         if saved_identity(job.out) is None:
             identity.save(job.out)
 
-        manifest = _run_stages(Run(job.out, job.settings, executor, owner_file), identity, work)
+        manifest = _run_stages(Run(job.out, job.settings, executor, owner_file), work)
 
-        folder.remove_half_written(job.out, identity.splits)
+        outputs.remove_half_written(job.out, identity.splits)
         check_owner(job.out, owner_file)
-        folder.remove_other_shards(job.out, identity.splits, manifest.shards)
         manifest.command = identity.command
         manifest.settings = identity.settings
         write_manifest(job.out, manifest)
 
 
-def _run_stages(run: Run, identity: Identity, work: Work) -> Manifest:
+def _run_stages(run: Run, work: Work) -> Manifest:
     try:
         return work(run)
     except (Stopped, storage.StorageError):
@@ -169,13 +247,60 @@ def _run_stages(run: Run, identity: Identity, work: Work) -> Manifest:
         if run.is_worth_resuming():
             storage.write_bytes(run.scratch(_INPUT_CHANGED), b"")
         else:
-            folder.clear(run.out, identity.splits)
+            outputs.abandon(run.out)
         raise InputChanged(
             f"{error} Once the inputs are at rest, run the same command again: "
             "it resumes if they are as they were, and starts afresh if not."
         ) from None
     except DatakitError as error:
-        # With nothing to resume, leave nothing that would make the corrected command need --overwrite.
-        if isinstance(error, NothingToKeep) or not run.is_worth_resuming():
-            folder.clear(run.out, identity.splits)
+        # Bad data must not cost an earlier output. And with nothing to resume, a corrected command starts afresh.
+        if isinstance(error, NothingToKeep) or outputs.has_replaced_output(run.out) or not run.is_worth_resuming():
+            outputs.abandon(run.out)
         raise
+
+
+@contextlib.contextmanager
+def explaining_failures(out: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise Stopped(f"{out}: out of memory. {_KEPT}: run the same command again with fewer --workers.") from None
+    except storage.StorageError as error:
+        raise _telling_what_is_kept(out, error) from None
+    except Exception as error:
+        if not storage.is_failure(error):
+            raise
+        raise _telling_what_is_kept(out, storage.explain(out, error)) from None
+
+
+def _telling_what_is_kept(out: str, error: storage.StorageError) -> storage.StorageError:
+    if os.path.isdir(storage.join(out, WORK, RECEIPTS)):  # A store that has just failed is not asked again.
+        return storage.StorageError(f"{error} {_KEPT}.")
+    return error
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def ending_on_sigterm() -> Iterator[None]:
+    """SIGTERM still ends the process, but only after the workers are stopped and the folder is let go."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        raise _Terminated
+
+    try:
+        signal.signal(signal.SIGTERM, terminate)
+        yield
+    except _Terminated:
+        log.warning("Terminated. %s: run the same command again to resume.", _KEPT)
+        signal.raise_signal(signal.SIGTERM)
+        raise SystemExit(128 + signal.SIGTERM) from None  # A container's first process is immune to the signal.
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

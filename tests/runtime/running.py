@@ -18,7 +18,7 @@ import pytest
 import tokenizers
 
 import datakit
-from datakit.runtime.identity import Identity
+from datakit.runtime.outputs import Identity
 from datakit.runtime.run import run_job
 from datakit.runtime.settings import RunSettings
 from datakit.settings import flag

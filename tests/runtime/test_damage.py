@@ -8,7 +8,6 @@ import pytest
 
 from datakit import DatakitError
 from datakit.errors import InputChanged
-from datakit.runtime.identity import Identity
 from datakit.runtime.tasks import Task
 from datakit.shards.output import open_output
 from datakit.shards.side_files import check_side_files
@@ -94,17 +93,6 @@ def test_a_changed_digit_in_a_receipt_is_not_believed(out):
     assert run_stages(out, stages) == [12345]
 
 
-def test_an_unfinished_run_of_the_first_release_is_finished(work, out):
-    """Its receipts are bare results, and it may have divided the work into more shards."""
-    run_all_but_the_manifest(work, "infill", out)
-    for receipt in receipts(out):
-        receipt.unlink()
-    (out / ".datakit/receipts/infill/0.0badcafe.json").write_text('{"shards": [], "counts": {}, "dropped": null}')
-    shutil.copy(out / "train/data-00000.arrow", out / "train/data-00099.arrow")
-    work.run("infill", out)
-    assert not differences(snapshot(out), work.expected("infill"))
-
-
 @pytest.mark.parametrize(
     ("command", "name"),
     [
@@ -167,12 +155,6 @@ def test_an_absurd_manifest_is_called_damaged(work, out, change):
     edit_manifest(out, change)
     with pytest.raises(DatakitError, match=r"manifest\.json: damaged"):
         work.run("pack", out)
-
-
-def test_a_setting_that_an_earlier_release_lacked_had_its_default():
-    earlier = Identity("infill", {}, {}, [])
-    assert Identity("infill", {"draws": 1}, {}, [], defaults={"draws": 1}).difference(earlier) is None
-    assert "--draws 1, not 2" in Identity("infill", {"draws": 2}, {}, [], defaults={"draws": 1}).difference(earlier)
 
 
 @pytest.mark.parametrize(("stamp", "expected"), [("old", ["first attempt", "rerun"]), ("new", ["rerun", "rerun"])])

@@ -12,7 +12,7 @@ import pytest
 
 import datakit
 from datakit import DatakitError, storage
-from datakit.runtime import lease, lock
+from datakit.runtime import lock
 from datakit.runtime.run import temporary_run
 from datakit.runtime.tasks import Task
 from tests.runtime.running import (
@@ -179,9 +179,39 @@ def test_receipts_do_not_vouch_for_work_that_is_divided_differently(out):
     first = Task(abs, (-1,), 10)
     with pytest.raises(DatakitError, match="bad"):
         job(out, [first, Task(refuse, ("bad",), 10)], workers=1)
-    with pytest.raises(DatakitError, match="divides the work differently"):
+    with pytest.raises(DatakitError, match="divided into other tasks"):
         job(out, [dataclasses.replace(first, size=20)])
     assert job(out, [dataclasses.replace(first, arguments=(-5,)), Task(abs, (-2,), 10)]) == [1, 2]
+
+
+def test_another_release_does_not_finish_a_run_or_vouch_for_its_defaults(work, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(datakit, "__version__", "0.0.1")
+        run_all_but_the_manifest(work, "infill", out)
+    with pytest.raises(DatakitError, match=r"begun by another release.*--overwrite"):
+        work.run("infill", out)
+    work.run("infill", out, overwrite=True)
+    identity = storage.read_json(str(out / "run.json"))
+    del identity["settings"]["keep_secrets"]
+    storage.write_json(str(out / "run.json"), identity)
+    with pytest.raises(DatakitError, match=r"written by another release.*--overwrite"):
+        work.run("infill", out)
+
+
+@pytest.mark.parametrize("good_records", [0, 500])
+@pytest.mark.parametrize("is_interrupted_first", [False, True])
+def test_an_overwrite_that_meets_bad_data_leaves_the_old_output(
+    work, out, tmp_path, good_records, is_interrupted_first
+):
+    shutil.copytree(work.reference("infill"), out)
+    (out / "train/mine.txt").write_bytes(b"mine")
+    if is_interrupted_first:
+        run_all_but_the_manifest(work, "clean", out, overwrite=True)
+    source = tmp_path / "a.jsonl"
+    source.write_text('{"text": "%s"}\n' % ("word " * 200) * good_records + '{"text": "fine"}\n{broken\n')
+    with pytest.raises(DatakitError, match="--on-error skip"):
+        work.run("tokenize", out, source, overwrite=True)
+    assert not differences(snapshot(out), work.expected("infill") | {"train/mine.txt": b"mine"})
 
 
 def test_a_task_that_outlives_its_run_publishes_nothing(out):
@@ -214,7 +244,7 @@ def test_a_file_system_without_locks_gets_a_lease(work, out, monkeypatch):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
-    monkeypatch.setattr(lease, "_RENEWAL_SECONDS", 0.05)
+    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.05)
     with lock.locked(str(out), "run.json"), pytest.raises(DatakitError, match="another datakit run is writing here"):
         work.run("infill", out)
     work.run("infill", out)

@@ -15,7 +15,7 @@ import s3fs
 
 import datakit
 from datakit import DatakitError, Loader, storage
-from datakit.runtime import lease, lock
+from datakit.runtime import lock
 from tests.runtime.running import (
     DATAKIT,
     Stall,
@@ -126,7 +126,7 @@ def test_a_live_run_is_the_one_writer_and_a_killed_one_blocks_nothing(s3, work, 
         with pytest.raises(DatakitError, match="its run has not finished"):
             Loader(url)
         os.kill(run.pid, signal.SIGKILL)
-    monkeypatch.setattr(lease, "_EXPIRY_SECONDS", 1e9)  # On its own machine a dead run's lease need not expire.
+    monkeypatch.setattr(lock, "_EXPIRY_SECONDS", 1e9)  # On its own machine a dead run's lease need not expire.
     work.run("infill", url, source, task_bytes=30_000)
     work.run("infill", tmp_path / "local", source, task_bytes=30_000)
     assert not differences(download(s3, url), files(tmp_path / "local"))
@@ -134,13 +134,13 @@ def test_a_live_run_is_the_one_writer_and_a_killed_one_blocks_nothing(s3, work, 
 
 def test_the_lease_of_a_dead_run_on_another_machine_expires(s3, work, url, monkeypatch):
     s3.pipe_file(f"{url}/.datakit/lock-{'0' * 16}", b'{"machine": "elsewhere", "pid": 1}')
-    monkeypatch.setattr(lease, "_EXPIRY_SECONDS", 1)
+    monkeypatch.setattr(lock, "_EXPIRY_SECONDS", 1)
     work.run("pack", url)
     assert not differences(download(s3, url), files(work.reference("pack")))
 
 
 def test_of_runs_that_ask_for_the_lease_at_once_one_gets_it(s3, url, monkeypatch):
-    monkeypatch.setattr(lease, "_RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.1)
     start, outcomes = threading.Barrier(4), []
 
     def contend(_):
@@ -149,7 +149,7 @@ def test_of_runs_that_ask_for_the_lease_at_once_one_gets_it(s3, url, monkeypatch
             with lock.locked(url):
                 outcomes.append("held")
                 wait_until(lambda: len(outcomes) == 4, 0.05)
-        except lease.Busy:
+        except lock.Busy:
             outcomes.append("refused")
 
     with ThreadPoolExecutor(4) as threads:

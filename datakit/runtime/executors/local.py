@@ -18,9 +18,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 from datakit import memory
-from datakit.runtime.executors import replies
-from datakit.runtime.executors.base import Executor, Finished, Job
-from datakit.runtime.executors.worker import Worker
+from datakit.runtime.executors import Executor, Finished, Job
+from datakit.runtime.executors.worker import Worker, unpack
 from datakit.runtime.tasks import Assignment, Stopped, Uncommitted, commit, compute
 
 # These start thread pools that a forked child would wait on for ever.
@@ -136,4 +135,4 @@ def _receive(connection: Connection) -> Uncommitted:
             "A worker was killed, perhaps for lack of memory. Finished tasks are kept: "
             "run the same command again to resume, with fewer --workers if memory is short."
         ) from None
-    return replies.unpack(reply)
+    return unpack(reply)

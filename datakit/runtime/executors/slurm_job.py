@@ -10,15 +10,15 @@ import time
 from datakit import memory, storage
 from datakit.errors import DatakitError, log_to_stderr, printable
 from datakit.runtime.executors.local import Local
-from datakit.runtime.executors.slurm.records import (
+from datakit.runtime.executors.slurm import (
     ERROR_LABEL,
     WARNING_LABEL,
     Continuation,
+    HandedOn,
     SlurmRun,
     current_continuation,
 )
-from datakit.runtime.executors.slurm.watching import HandedOn
-from datakit.runtime.lease import Busy
+from datakit.runtime.lock import Busy
 from datakit.runtime.tasks import Assignment, Stopped, check_owner
 
 _PATIENCE_SECONDS = 120  # The process that submitted this job may not have let go of the folder yet.
