@@ -6,7 +6,7 @@ are such classes. Keep their modules free of heavy imports, since `--help` reads
 """
 
 import dataclasses
-import math
+import json
 import numbers
 import os
 import tomllib
@@ -16,18 +16,17 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import webencodings
 
-from datakit.errors import UsageError, check_path, check_text, shown, suggest
+from datakit.errors import UsageError, suggest
 
 T = TypeVar("T")
 
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_LEAST_NUMBER = -(2**63)  # Unless a field has bounds of its own, its number fits the kernels' 64 bits.
-_MOST_NUMBER = 2**63 - 1
+_MOST_NUMBER = 2**63 - 1  # Unless a field has bounds of its own, its number fits the kernels' 64 bits.
 LARGEST_SEED = _MOST_NUMBER  # moved
 
 
 def option(
-    default: Any, help: str, *, low: float | None = None, high: float | None = None, recorded: bool = True
+    default: Any, help: str, *, low: float = -_MOST_NUMBER, high: float = _MOST_NUMBER, recorded: bool = True
 ) -> Any:
     """A settings field. One that is not `recorded` cannot change the output, so a resumed run may change it."""
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high, "recorded": recorded})
@@ -77,9 +76,8 @@ def resolve(groups: Iterable[type], keywords: Mapping[str, Any]) -> dict[str, An
     given = dict(keywords)
     config = given.pop("config", None)
     values = {}
-    if config is not None and not (isinstance(config, str) and not config):
-        path = check_path("--config", config)
-        values = _checked_layer(known, read_toml(path), f"{path}: ")
+    if config:
+        values = _checked_layer(known, read_toml(config), f"{config}: ")
     return values | _checked_layer(known, given, "")
 
 
@@ -104,6 +102,11 @@ def recorded(settings: Any) -> dict[str, Any]:
     """The settings that shape the output, as JSON values."""
     known = fields([type(settings)])
     values = {name: value for name, value in as_keywords(settings).items() if known[name].metadata["recorded"]}
+    for name, value in values.items():
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:  # As a shell passes the name of a file from an old system.
+            raise UsageError(f"{flag(name)} holds bytes that are not UTF-8. Type or rename it in UTF-8.") from None
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
@@ -131,55 +134,27 @@ def _checked_layer(known: dict[str, dataclasses.Field[Any]], layer: Mapping[str,
 
 def _checked(field: dataclasses.Field[Any], value: Any, label: str) -> Any:
     kind = base_type(field)
-    if isinstance(value, os.PathLike):
-        value = check_path(label, value)
-    if get_origin(kind) is Literal:
-        return _checked_choice(get_args(kind), value, label)
     if get_origin(kind) is tuple:
-        return _checked_texts(value, label)
-    accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
-    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
-        raise UsageError(f"{label} takes {_NOUNS[kind]}, not {shown(value)}.")
-    if kind is str:
-        return _checked_text(field, str(value), label)
-    if kind is not bool:
-        _check_bounds(field, value, label)
-    return kind(value)
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_of_type(str, item, label) for item in items)
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise UsageError(f'{label} cannot be "{value}". {suggest(str(value), get_args(kind))}')
+        return value
 
-
-def _checked_choice(choices: tuple[str, ...], value: Any, label: str) -> str:
-    if not isinstance(value, str):
-        raise UsageError(f"{label} cannot be {shown(value)}. {suggest('', choices)}")
-    if value not in choices:
-        raise UsageError(f'{label} cannot be "{value}". {suggest(value, choices)}')
+    value = _of_type(kind, value, label)
+    if value == "" and field.default:
+        raise UsageError(f"{label} cannot be empty. Give a value, or leave it out for {field.default}.")
+    if kind in (int, float):
+        if not value >= field.metadata["low"]:  # Which also refuses nan.
+            raise UsageError(f"{label} must be at least {field.metadata['low']}, not {value}.")
+        if value > field.metadata["high"]:
+            raise UsageError(f"{label} must be at most {field.metadata['high']}, not {value}.")
     return value
 
 
-def _checked_texts(value: Any, label: str) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(item, str | os.PathLike) for item in items):
-        raise UsageError(f"{label} takes text or a list of texts, not {shown(value)}.")
-    return tuple(check_text(label, check_path(label, item)) for item in items)
-
-
-def _checked_text(field: dataclasses.Field[Any], value: str, label: str) -> str:
-    if field.default and not value:
-        raise UsageError(f"{label} cannot be empty. Give a value, or leave it out for {field.default}.")
-    if field.metadata["recorded"]:
-        return check_text(label, value)
-    return check_path(label, value)  # It is not saved as JSON, so it may name a folder whose name is not UTF-8.
-
-
-def _check_bounds(field: dataclasses.Field[Any], value: Any, label: str) -> None:
-    if not isinstance(value, numbers.Rational) and not math.isfinite(value):
-        raise UsageError(f"{label} takes a finite number, not {value}.")
-    low = field.metadata["low"]
-    if low is None:
-        low = _LEAST_NUMBER
-    if value < low:
-        raise UsageError(f"{label} must be at least {low}, not {shown(value)}.")
-    high = field.metadata["high"]
-    if high is None:
-        high = _MOST_NUMBER
-    if value > high:
-        raise UsageError(f"{label} must be at most {high}, not {shown(value)}.")
+def _of_type(kind: type, value: Any, label: str) -> Any:
+    accepted = {int: numbers.Integral, float: numbers.Real, str: str | os.PathLike}.get(kind, kind)
+    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
+        raise UsageError(f"{label} takes {_NOUNS[kind]}, not {value!r}.")
+    return os.fspath(value) if kind is str else kind(value)

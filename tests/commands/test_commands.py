@@ -99,6 +99,7 @@ def test_one_and_two_workers_write_the_same_bytes(project, tmp_path):
         (["infill", "--lang", "rust"], 1, "no matching file"),
         (["infill", "t.jsonl", "--lang", "rust"], 1, "no matching document"),
         (["infill", "t.jsonl", "--column", "\x1b[2Jbody"], 1, "\\x1b[2Jbody"),
+        (["infill", "--exclude", "caf\udce9"], 2, "not UTF-8"),
         (["infill", "--rate", "2"], 2, "--rate must be at most 1"),
         (["tokenize", "--overflow", "trunc"], 2, 'Did you mean "truncate"?'),
         (["infill", "--tokenizer", "./nope"], 1, "./nope: no such file"),
@@ -129,7 +130,9 @@ def test_flags_win_over_the_config_file(tmp_path):
     [
         ({"seq_length": 5}, 'Did you mean "seq_len"'),
         ({"seq_len": "5"}, "a whole number"),
-        ({"rate": math.nan}, "finite"),
+        ({"rate": math.nan}, "at least 0, not nan"),
+        ({"seq_len": 10**30}, "at most"),
+        ({"exclude": [3]}, "--exclude takes text"),
     ],
 )
 def test_wrong_keywords_are_refused(keywords, message):
