@@ -15,7 +15,7 @@ from datakit import documents, storage
 from datakit.errors import DatakitError, UsageError
 from datakit.runtime.run import NothingToKeep, Run
 from datakit.runtime.tasks import Task
-from datakit.shards.manifest import InputEntry
+from datakit.shards.manifest import InputEntry, Shard
 from datakit.sources import columns, extents, extras, in_memory, notes, partitions, scanning, streams
 from datakit.sources.arguments import Paths, described, path_list, source_list
 from datakit.sources.discovery import discover
@@ -45,6 +45,7 @@ class Corpus:
         settings: ReadingSettings,
         out: str,
         other_columns: bool = False,
+        as_in_0_1: bool = False,
     ) -> None:
         self._given = source_list(sources) or ["."]
         self._source = source
@@ -168,6 +169,17 @@ class Corpus:
             way_out = " and ".join(flags[reason].split()[0] for reason in unwanted) or "the path"
             sources = ", ".join(given if isinstance(given, str) else described(given) for given in self._given)
             raise NothingToKeep(f"{sources}: no matching document{wanted}. Check {way_out}.")
+
+    def check_splits(self, shards: Sequence[Shard]) -> None:
+        """Refuse an output in which --valid-fraction has left one of its two splits empty."""
+        filled = {shard.split for shard in shards if shard.rows}
+        if not self._settings.valid_fraction or (TRAIN in filled) == (VALIDATION in filled):
+            return
+        empty, change = (VALIDATION, "Raise") if TRAIN in filled else (TRAIN, "Lower")
+        raise NothingToKeep(
+            f"--valid-fraction {self._settings.valid_fraction:g} leaves the split {empty} empty, since the sources "
+            f"are so few. {change} it, or leave it out."
+        )
 
 
 def _start_where(settings: SourceSettings) -> Any:

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from datakit import documents
+from datakit import credentials, documents
 from datakit.arrays.ragged import from_column
 from datakit.arrays.randomness import content_keys, seed_key
 from datakit.errors import DatakitError
@@ -60,7 +60,7 @@ class SourcePortion:
             problem = documents.first_malformed(batch) if self.settings.on_error == "stop" else None
             if problem:
                 raise DatakitError(f"{problem} To count it as dropped and go on, add --on-error skip.")
-            yield batch
+            yield batch if self.source.keep_secrets else credentials.scrub(batch, self.source.chat)
 
     def by_split(self, batch: pa.RecordBatch, column: str = "content") -> Iterator[tuple[str, pa.RecordBatch]]:
         """Divide a batch by the hash of `column`, or of --valid-by. The seed has no say, so that every run agrees."""
