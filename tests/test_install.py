@@ -37,11 +37,19 @@ def clone(tmp_path_factory):
     return folder
 
 
+def build_wheel(source, folder):
+    run(UV, "build", "--wheel", "--python", sys.executable, "--out-dir", folder, source)
+    return next(folder.glob("*.whl"))
+
+
 @pytest.fixture(scope="module")
 def wheel(clone, tmp_path_factory):
+    """Built from a source zip, in which the links have become plain files."""
     folder = tmp_path_factory.mktemp("wheel")
-    run(UV, "build", "--wheel", "--python", sys.executable, "--out-dir", folder, clone)
-    return next(folder.glob("*.whl"))
+    run("git", "archive", "--output", folder / "source.zip", "HEAD", cwd=clone)
+    shutil.unpack_archive(folder / "source.zip", folder / "source")
+    assert all((folder / "source" / link).is_file() for link in LINKS)
+    return build_wheel(folder / "source", folder)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +59,11 @@ def environment(tmp_path_factory):
     return folder
 
 
-def test_the_wheel_holds_every_file_of_the_packages(clone, wheel):
+@pytest.mark.parametrize("source", ["zip", "sdist"])
+def test_the_wheel_holds_every_file_of_the_packages(source, clone, wheel, tmp_path):
+    if source == "sdist":
+        run(UV, "build", "--sdist", "--python", sys.executable, "--out-dir", tmp_path, clone)
+        wheel = build_wheel(next(tmp_path.glob("*.tar.gz")), tmp_path)
     files = run("git", "ls-files", "datakit", "cli", "trainers", cwd=clone).split()
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert packed == {file if file.startswith("datakit/") else f"datakit/{file}" for file in files} - LINKS
@@ -62,7 +74,8 @@ def test_the_two_bare_commands_work_in_a_java_repository(way, clone, wheel, envi
     package = wheel if way == "wheel" else f"git+{clone.as_uri()}"
     run(UV, "pip", "install", "--python", environment / "bin/python", "--reinstall-package", "llm-datakit", package)
     assert not list(environment.glob("lib/*/site-packages/torch"))
-    assert "--data" in run(environment / "bin/python", "-m", "datakit.trainers.ddp", "--help", cwd=clone)
+    assert "--data" in run(environment / "bin/python", "-m", "datakit.trainers.ddp", "--help", cwd=tmp_path)
+    assert run(environment / "bin/python", "-m", "datakit", "--version", cwd=tmp_path) == "datakit 0.2.0\n"
     (tmp_path / "src").mkdir()
     (tmp_path / "src/Main.java").write_text("class Main {\n" + "    int x = 1;\n" * 900 + "}\n")
     (tmp_path / "pom.xml").write_text("<project/>")
