@@ -13,7 +13,7 @@ STDLIB := import pathlib, shlex, sysconfig; top = pathlib.Path(sysconfig.get_pat
 # Without cached bytecode, each process would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-train demo-adapt test test-quick lint bench
+.PHONY: demo demo-train demo-adapt test test-quick test-systems lint bench
 
 demo: .venv/base.stamp
 	@$(BIN)/datakit infill $(shell $(BIN)/python -c '$(STDLIB)') --lang python --out $(DEMO)/examples --overwrite >/dev/null
@@ -29,14 +29,16 @@ demo-adapt: .venv/adapt.stamp
 	@$(BIN)/datakit adapt $(shell $(BIN)/python -c '$(STDLIB)') --lang python \
 		--model HuggingFaceTB/SmolLM2-135M --max-time 12m --out $(DEMO)/adapt
 
-test: .venv/test.stamp .venv-tpu/tpu.stamp
-	.ci/system-packages
-	.ci/servers
-	$(PYTEST)
+test: .venv/test.stamp
+	$(PYTEST) -m "not systems"
 
 test-quick: .venv/test.stamp
-	.ci/system-packages
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not systems and not slow"
+
+# Needs Debian or Ubuntu, root, and micromamba or conda: it installs and starts the other systems.
+test-systems: .venv/test.stamp .venv-tpu/tpu.stamp
+	.ci/servers
+	trap '.ci/slurm stop' EXIT && .ci/slurm start >/dev/null && $(PYTEST) -m systems
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .

@@ -28,7 +28,7 @@ from tests.runtime.running import (
 from tests.slurm import command as run_command
 from tests.slurm import slurm  # noqa: F401
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.systems, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")
