@@ -46,13 +46,14 @@ class Bench:
 
         return run
 
-    def infill_packed(self, source: Path, *words: object, filters: str = "none", cores: int | None = None) -> Arm:
-        command = datakit("infill", source, "--filters", filters, "--out", self.packed, "--pack", *words)
+    def infill_packed(self, source: Path, *words: object, cores: int | None = None) -> Arm:
+        """With the default flags, unless `words` has others."""
+        command = datakit("infill", source, "--out", self.packed, "--pack", *words)
         return self.arm(command, cores=cores)
 
-    def infill_then_pack(self, source: Path) -> Arm:
+    def infill_then_pack(self, source: Path, *words: object) -> Arm:
         examples = self.out / "examples"
-        infill = datakit("infill", source, "--filters", "none", "--out", examples)
+        infill = datakit("infill", source, "--out", examples, *words)
         return self.arm(infill, datakit("pack", examples, "--out", self.packed))
 
     def peer(self, module: str, *words: object) -> Arm:

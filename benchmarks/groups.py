@@ -9,12 +9,12 @@ from benchmarks.measuring import Measured, datakit, measure
 from benchmarks.rows import Rows, added, against, printed, shown
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SELECTION_TIMES = 3  # Copies of the corpus for `where` and `strict`: enough that start-up does not hide their cost.
+_SELECTION_TIMES = 3  # Copies of the corpus for measuring an option, so that start-up does not hide its cost.
 
 
 def main(bench: Bench) -> Rows:
     corpus = bench.corpora.parquet()
-    floor, two_commands, one_command = _with_floor(bench, corpus)
+    floor, two_commands, one_command = _with_floor(bench, corpus, "java")
     counts = bench.counts()
     yield "rows", f"{counts['rows']['fill']:.2%} full, {counts['examples']['cut']} examples cut"
     yield "round trip", measure(datakit("verify", bench.packed, "--source")).output.splitlines()[-1]
@@ -24,7 +24,7 @@ def main(bench: Bench) -> Rows:
     losses = f"discards {printed(usual, 'discarded'):.0%} of the tokens, cuts {printed(usual, 'cut'):.0%}"
     yield "`datasets.map` recipe", f"{shown(usual)}; {losses} of its infill examples"
     yield "datatrove, tokenizing only", shown(datatrove)
-    yield "the floor", shown(floor)
+    yield from _floor_rows(bench, "the corpus", floor)
     for name, ours in (("`infill`, then `pack`", two_commands), ("`infill --pack`", one_command)):
         yield name, f"{against(ours, 'datatrove', datatrove)}; {ours.seconds / floor.seconds:.2f} times the floor"
     bench.chart = {
@@ -37,11 +37,11 @@ def main(bench: Bench) -> Rows:
 
 
 def large(bench: Bench) -> Rows:
-    return _against_floor(bench, "10x", bench.corpora.parquet(10))
+    return _against_floor(bench, "10x", bench.corpora.parquet(10), "java")
 
 
 def linux(bench: Bench) -> Rows:
-    return _against_floor(bench, "Linux, 1 GB", bench.corpora.linux())
+    return _against_floor(bench, "Linux, 1 GB", bench.corpora.linux(), "c,cpp")
 
 
 def formats(bench: Bench) -> Rows:
@@ -79,7 +79,7 @@ def packing(bench: Bench) -> Rows:
 
 
 def base64(bench: Bench) -> Rows:
-    yield "500 MB of base64", shown(bench.infill_packed(bench.corpora.base64())())
+    yield "500 MB of base64", shown(bench.infill_packed(bench.corpora.base64(), "--filters", "none")())
 
 
 def small(bench: Bench) -> Rows:
@@ -112,7 +112,7 @@ def strict(bench: Bench) -> Rows:
     tokens = {}
 
     def run(filters: str) -> Measured:
-        measured = bench.infill_packed(corpus, filters=filters)()
+        measured = bench.infill_packed(corpus, "--filters", filters)()
         tokens[filters] = bench.counts()["tokens"]["out"]
         return measured
 
@@ -120,6 +120,12 @@ def strict(bench: Bench) -> Rows:
     for name, base in (("code", code), ("none", none)):
         kept = f"writes {tokens['strict'] / tokens[name]:.1%} of its tokens"
         yield f"{_SELECTION_TIMES}x: `--filters strict`", f"{added(ours, base, f'`--filters {name}`')}; {kept}"
+
+
+def credentials(bench: Bench) -> Rows:
+    corpus = bench.corpora.parquet(_SELECTION_TIMES)
+    kept, ours = bench.medians(bench.infill_packed(corpus, "--keep-secrets"), bench.infill_packed(corpus))
+    yield f"{_SELECTION_TIMES}x: the scan for credentials", added(ours, kept, "`--keep-secrets`")
 
 
 def editor(bench: Bench) -> Rows:
@@ -143,14 +149,24 @@ def editor(bench: Bench) -> Rows:
     yield "`--preset editor`, a repository of 100,000 files", shown(many)
 
 
-def _with_floor(bench: Bench, corpus: Path) -> list[Measured]:
+def _with_floor(bench: Bench, corpus: Path, lang: str) -> list[Measured]:
     """The floor, `infill` followed by `pack`, and `infill --pack`."""
     floor = bench.peer("peers.floor", corpus, bench.codegen25)
-    return bench.medians(floor, bench.infill_then_pack(corpus), bench.infill_packed(corpus))
+    words = ("--lang", lang)
+    return bench.medians(floor, bench.infill_then_pack(corpus, *words), bench.infill_packed(corpus, *words))
 
 
-def _against_floor(bench: Bench, label: str, corpus: Path) -> Rows:
-    floor, two_commands, one_command = _with_floor(bench, corpus)
+def _floor_rows(bench: Bench, label: str, floor: Measured) -> Rows:
+    """The floor tokenizes every file, so the rows also say how much the default filter has spared datakit."""
+    counts = bench.counts()
+    kept = f"{counts['documents']['kept']:,} of {counts['documents']['read']:,} files"
+    yield f"{label}: kept", f"{kept}, {counts['tokens']['source'] / printed(floor, 'tokens'):.1%} of the floor's tokens"
+    yield f"{label}: gigatoken alone", f"{printed(floor, 'engine_seconds'):.2f} s"
     yield f"{label}: the floor", shown(floor)
+
+
+def _against_floor(bench: Bench, label: str, corpus: Path, lang: str) -> Rows:
+    floor, two_commands, one_command = _with_floor(bench, corpus, lang)
+    yield from _floor_rows(bench, label, floor)
     for name, ours in (("`infill`, then `pack`", two_commands), ("`infill --pack`", one_command)):
         yield f"{label}: {name}", f"{shown(ours)}; {ours.seconds / floor.seconds:.2f} times the floor"

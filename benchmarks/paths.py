@@ -14,7 +14,7 @@ _DEEPSEEK_CODER_PATTERNS = ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa
 
 def serial(bench: Bench) -> Rows:
     """All of `infill --pack` but its main stage, against all of the floor on a corpus of a few files."""
-    words = ("infill", bench.corpora.parquet(), "--filters", "none", "--pack", "--out", bench.packed)
+    words = ("infill", bench.corpora.parquet(), "--lang", "java", "--pack", "--out", bench.packed)
     whole = bench.arm(python("benchmarks.serial", *words))
 
     def outside_stage() -> Measured:
@@ -37,7 +37,7 @@ def workers(bench: Bench) -> Rows:
         return measured
 
     def side_by_side() -> Measured:
-        words = ("infill", corpus, "--filters", "none", "--pack", "--workers", 1, "--out")
+        words = ("infill", corpus, "--pack", "--workers", 1, "--out")
         bench.clear()
         with ThreadPoolExecutor(2) as threads:
             return max(threads.map(lambda name: measure(datakit(*words, bench.out / name), cores=2), "ab"))
@@ -71,7 +71,7 @@ def deepseek(bench: Bench) -> Rows:
 
 def syntax(bench: Bench) -> Rows:
     folder = bench.corpora.folder()
-    command = datakit("infill", folder, "--lang", "java", "--filters", "none", "--spans", "syntax", "--out", bench.out)
+    command = datakit("infill", folder, "--lang", "java", "--spans", "syntax", "--out", bench.out)
     parsing, ours = bench.medians(bench.arm(python("benchmarks.syntax", folder, "--parse-only")), bench.arm(command))
     yield "`--spans syntax`", _times(ours, "parsing alone", parsing)
 

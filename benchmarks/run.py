@@ -15,7 +15,7 @@ GROUPS = {
     group.__name__: group
     for group in (
         *(groups.main, groups.large, groups.linux, groups.formats, groups.smollm2, groups.chat, groups.packing),
-        *(groups.base64, groups.small, groups.where, groups.strict, groups.editor),
+        *(groups.base64, groups.small, groups.where, groups.strict, groups.credentials, groups.editor),
         *(paths.serial, paths.workers, paths.deepseek, paths.syntax, paths.verify, paths.fragments),
         *(paths.clean, paths.repositories),
     )
