@@ -77,7 +77,7 @@ def repository(tmp_path_factory):
 def test_the_commands_and_programs_of_a_page_run(name, repository, monkeypatch):
     monkeypatch.chdir(repository)
     page = ROOT / f"docs/{name}.md"
-    lines = [words[1:] for words in shown(page) if words[0] == "datakit"]
+    lines = [words[1:] for words in shown(page) if words[0] == "datakit" and words[1] != "train"]
     programs = [code for code in blocks(page, "python") if code.startswith("import ")]
     assert lines or programs
     for words in lines:
@@ -88,18 +88,20 @@ def test_the_commands_and_programs_of_a_page_run(name, repository, monkeypatch):
 
 @pytest.mark.slow
 def test_the_quick_start_trains(repository):
-    [words] = [words for words in shown(ROOT / "docs/quickstart.md") if words[0] == "python"]
-    subprocess.run([sys.executable, *words[1:]], cwd=repository, check=True)
+    [words] = [words for words in shown(ROOT / "docs/quickstart.md") if words[:2] == ["datakit", "train"]]
+    subprocess.run([sys.executable, "-m", *words], cwd=repository, check=True)
     assert (repository / "run/final/model.safetensors").exists()
 
 
 def test_every_flag_shown_exists_and_every_flag_is_in_the_manual():
     flags = {name: set(re.findall(r"--[a-z][a-z-]+", invoke([name, "--help"]))) for name in COMMANDS}
+    for trainer in ("ddp", "zero", "trainium", "tpu"):
+        flags["train"] |= set(re.findall(r"--[a-z][a-z\d-]+", invoke(["train", trainer, "--help"])))
     for page in PAGES:
         for words in shown(page):
             if "datakit" in words[:2] and (name := words[words.index("datakit") + 1]) in COMMANDS:
                 assert {word for word in words if re.fullmatch("--[a-z-]+", word)} <= flags[name], page
-    manual = set(re.findall(r"--[a-z][a-z-]+", "".join(page.read_text() for page in PAGES)))
+    manual = set(re.findall(r"--[a-z][a-z\d-]+", "".join(page.read_text() for page in PAGES)))
     assert {flag.replace("--no-", "--") for own in flags.values() for flag in own} - manual == set()
 
 
