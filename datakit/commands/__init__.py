@@ -1,1 +1,1 @@
-"""One file for each public function, which composes stages on the runtime."""
+"""One file for each public function. `infill` and `tokenize` share their steps, which are in `pipeline`."""

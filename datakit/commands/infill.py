@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from datakit.commands.making import make_examples
+from datakit.commands.pipeline import make_examples
 from datakit.errors import UsageError
 from datakit.infilling.settings import with_implied
 from datakit.kinds.settings import InfillCommand

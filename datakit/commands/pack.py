@@ -10,11 +10,11 @@ from datakit import storage
 from datakit.commands.settings import PackCommand
 from datakit.errors import UsageError
 from datakit.kinds.settings import EXAMPLES_OUT, PACKED_OUT
-from datakit.packing.inputs import Inputs
+from datakit.packing.inputs import PackInputs
 from datakit.packing.rounds import Packer
 from datakit.runtime.identity import Identity
 from datakit.runtime.run import Run, run_job
-from datakit.settings import as_keywords, build, parse, recorded
+from datakit.settings import as_keywords, parse, recorded
 from datakit.shards import ledger
 from datakit.shards.examples import id_dtype
 from datakit.shards.files import finish_tokens
@@ -38,6 +38,7 @@ def pack(*folders: Paths, **settings: Any) -> dict[str, Any]:
         dtype = id_dtype(tokenizer.vocab_size)
         packer = Packer(run.out, seq_len, command.run.seed, dtype, inputs.labels, command.pack.strategy)
         written = packer.pack(run, inputs.stored())
+        list_files = inputs.copy_lists(run)
         ledger.write_dropped(run.out, inputs.dropped())
         manifest = TokenManifest(
             kind="packed",
@@ -48,30 +49,31 @@ def pack(*folders: Paths, **settings: Any) -> dict[str, Any]:
             tokenizer=tokenizer,
             formats=inputs.formats(),
             inputs=inputs.entries(),
+            notes=inputs.notes(),
+            side_files=list_files,
         )
         return finish_tokens(run.out, inputs.splits, manifest)
 
-    defaults = recorded(build(PackCommand, {}))
-    identity = Identity("pack", recorded(command), inputs.stamps(), inputs.splits, defaults=defaults)
+    identity = Identity("pack", recorded(command), inputs.stamps(), inputs.splits)
     again = functools.partial(pack, *folders, **as_keywords(command))
     return run_job(out, command.run, identity, work, again).to_dict()
 
 
 def _default_input() -> str:
-    """`infill --pack` writes no examples."""
+    """The default output of `infill`, which with --pack is packed already."""
     if storage.exists(PACKED_OUT) and not storage.exists(EXAMPLES_OUT):
         return PACKED_OUT
     return EXAMPLES_OUT
 
 
-def _open_inputs(folders: list[str], out: str) -> Inputs:
+def _open_inputs(folders: list[str], out: str) -> PackInputs:
     outputs = [open_tokens(_absolute(folder)) for folder in folders]
     for folder, count in Counter(output.folder for output in outputs).items():
         if folder == _absolute(out):
             raise UsageError(f"{folder}: is named twice, as an input and as --out. Choose another --out.")
         if count > 1:
             raise UsageError(f"{folder}: is named twice among the inputs. Name each folder once.")
-    return Inputs(outputs)
+    return PackInputs(outputs)
 
 
 def _absolute(folder: str) -> str:

@@ -1,4 +1,4 @@
-"""Which settings `pack` and `clean` take. Those of `infill` and `tokenize` are in `kinds.settings`."""
+"""The settings of `pack`, `clean` and `verify`. Those of `infill` and `tokenize` are with the kinds of example."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,12 +6,19 @@ from typing import Literal
 from datakit.cleaning.settings import ContentSettings, DeduplicationSettings
 from datakit.filters.settings import FilterSettings
 from datakit.kinds.settings import PACKED_OUT
-from datakit.packing.settings import PackSettings
 from datakit.runtime.settings import RunSettings
 from datakit.settings import option
 from datakit.sources.settings import ReadingSettings, SourceSettings
 
 CLEAN_OUT = "datakit-out/clean"
+
+
+@dataclass(frozen=True)
+class PackSettings:
+    strategy: Literal["best-fit", "concat"] = option(
+        "best-fit", "best-fit keeps every example whole. concat joins them in order and cuts at the end of each row."
+    )
+    seq_len: int | None = option(None, "Tokens in a row. Default: that of the inputs.", low=2, high=1 << 24)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from datakit.commands.making import make_examples
+from datakit.commands.pipeline import make_examples
 from datakit.kinds.settings import TokenizeCommand
 from datakit.settings import parse
 from datakit.sources.corpus import Paths

@@ -1,1 +1,1 @@
-"""Views of a finished output: terminal, JSON and HTML."""
+"""Showing a finished output: in the terminal, as JSON and as an HTML page."""

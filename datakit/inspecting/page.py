@@ -8,8 +8,7 @@ import jinja2
 
 from datakit import storage
 from datakit.errors import DatakitError, UsageError, printable
-from datakit.inspecting.report import DecodedRow, Report
-from datakit.inspecting.shortening import shortened
+from datakit.inspecting.report import DecodedRow, OutputReport, shortened
 from datakit.shards.manifest import Manifest, TokenManifest
 from datakit.wording import counted
 
@@ -22,7 +21,7 @@ class _Share(NamedTuple):
     css_class: str
 
 
-def write_page(path: str, report: Report, picture: list[DecodedRow], full: bool) -> None:
+def write_page(path: str, report: OutputReport, picture: list[DecodedRow], full: bool) -> None:
     path = storage.normalize(path)
     if os.path.isdir(path):
         raise UsageError(f"--html {path} is a folder. Name a file, such as {storage.join(path, 'inspect.html')}.")

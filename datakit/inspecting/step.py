@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from datakit.errors import UsageError
-from datakit.inspecting.rows import Rows
+from datakit.inspecting.rows import SplitRows
 from datakit.loading.loader import Loader, locate_batch
 from datakit.shards.examples import Examples
 from datakit.shards.output import open_tokens
@@ -32,7 +32,7 @@ class StepSource(msgspec.Struct):
     rows: list[int]
 
 
-class Step(msgspec.Struct):
+class StepBatch(msgspec.Struct):
     step: int  # From 1, as in a trainer's log.
     loader_step: int
     split: str
@@ -46,19 +46,19 @@ class Step(msgspec.Struct):
         return dict(msgspec.to_builtins(self))
 
 
-def describe_step(mix: dict[str, float], split: str, global_batch_size: int, seed: int, step: int) -> Step:
+def describe_step(mix: dict[str, float], split: str, global_batch_size: int, seed: int, step: int) -> StepBatch:
     if step < 1:
         raise UsageError(f"--step counts from 1, as the trainers do, so it cannot be {step}. Add 1 to a Loader's step.")
     loader = Loader(mix, split, global_batch_size, seed=seed)
     outputs = [open_tokens(folder) for folder in mix]
-    readers = [Rows(output, split) for output in outputs]
+    readers = [SplitRows(output, split) for output in outputs]
     rows = []
     for source, shard, place in locate_batch(loader, step - 1):
         row = readers[source].first_row(shard.file) + place
         examples = Examples.from_batch(readers[source].row(row)).each()
         listed = [StepExample(example.source, example.piece, len(example.ids)) for example in examples]
         rows.append(StepRow(outputs[source].folder, row, shard.file, listed))
-    return Step(step, step - 1, split, global_batch_size, seed, mix, _by_source(rows), rows)
+    return StepBatch(step, step - 1, split, global_batch_size, seed, mix, _by_source(rows), rows)
 
 
 def _by_source(rows: list[StepRow]) -> list[StepSource]:
@@ -72,7 +72,7 @@ def _by_source(rows: list[StepRow]) -> list[StepSource]:
     return sorted(sources.values(), key=lambda entry: -entry.tokens)
 
 
-def step_table(step: Step) -> str:
+def step_table(step: StepBatch) -> str:
     total = sum(source.tokens for source in step.sources)
     sizes = f"{counted(len(step.rows), 'row')}, {counted(total, 'token')} from {counted(len(step.sources), 'document')}"
     lines = [

@@ -1,74 +1,186 @@
-"""The closing summary of a run, from its manifest."""
+"""What is said at the end of a run, from its manifest: the warnings, and the summary."""
+
+import logging
+from collections.abc import Collection
 
 from datakit.infilling.formats import Format
 from datakit.infilling.requests import serving_difference
-from datakit.inspecting.drops import drop_warning
 from datakit.shards.manifest import Manifest, TokenManifest
 from datakit.shards.output import DROPPED
 from datakit.wording import aligned, counted
 
-Line = tuple[str, str]  # A label and its text.
+log = logging.getLogger("datakit")
+
+SummaryLine = tuple[str, str]  # A label and its text.
 
 # Counts that are worth a line only when they are not zero. The first part of a name is the thing that it counts.
 _NOTES = {
-    "documents.repaired": "had a lone surrogate replaced by U+FFFD",
+    "documents.repaired": "had an invalid character (a lone surrogate) replaced by U+FFFD",
     "documents.changed_by_tokenizer": "had characters that the tokenizer normalizes or lacks",
     "documents.truncated": "lost text to truncation",
-    "tokens.truncated": "fell to truncation",
+    "tokens.truncated": "got cut off by truncation",
     "examples.cut_between_tokens": "had to be cut between tokens, since other cuts did not fit the row",
-    "documents.without_repository": "named no repository, so each such table counts as one",
-    "documents.no_grammar": "got character spans, for want of a grammar for the language",
-    "documents.unparsed": "did not parse, and got character spans",
-    "documents.too_hard_to_parse": "got character spans, being too large or too odd to parse quickly",
-    "examples.syntax_fallback": "got character spans, for want of a syntax node",
+    "documents.without_repository": "named no repository, so their whole table counts as one",
+    "documents.no_grammar": "got random character spans, because there is no grammar for the language",
+    "documents.unparsed": "got random character spans, because of a syntax error",
+    "documents.too_hard_to_parse": "got random character spans, because parsing would take too long",
+    "examples.syntax_fallback": "got random character spans, because no syntax node fitted",
 }
 _ROW_NOUNS = {"documents": "document", "examples": "example", "packed": "row"}
 
+_TOO_MANY = 1 / 3  # A run that drops a larger share of its documents warns.
+_NOT_ASKED_FOR = "other_language"  # Rows that --lang did not select were never meant to be kept.
+_DUPLICATES = ("exact_duplicate", "near_duplicate")
+
+_NOT_STRICT = "To keep such files, use --filters code or none."
+_OTHER_TEMPLATE = "Choose a --chat-template that can write these chats."
+_FIX = "No flag keeps these, so fix them in the source."
+_LONGER_ROWS = "Raise --seq-len."
+
+# For each reason to drop a document, what a user can do to keep it.
+WAYS_OUT = {
+    # Reading.
+    "malformed": "Fix the records that --on-error skip left out.",
+    "binary": "They are not text. Choose the files to read with --lang.",
+    "unknown_encoding": "Name their encoding with --fallback-encoding.",
+    "too_large": "Raise --max-document-bytes.",
+    "other_language": "Check --lang.",
+    "lfs_pointer": "Fetch the real files with `git lfs pull`.",
+    "unreadable": "Check the files' permissions and links.",
+    "broken_notebook": _FIX,
+    "excluded": "Check --exclude.",
+    "where": "Check --where.",
+    # Filters.
+    "empty": "Check that --column names the text.",
+    "blank": "To keep them, add --min-chars 0.",
+    "generated": "To keep them, add --filters none.",
+    "too_few_chars": "Lower --min-chars.",
+    "too_many_chars": "Raise --max-chars.",
+    "long_line": "Raise --max-line-length, or add --filters none.",
+    "long_mean_line": "Raise --max-mean-line-length, or add --filters none.",
+    "low_alphanumeric": "Lower --min-alphanumeric, or add --filters none.",
+    "too_few_tokens": "Lower --min-tokens.",
+    "too_many_tokens": "Raise --max-tokens.",
+    "vendored": _NOT_STRICT,
+    "env_file": _NOT_STRICT,
+    "lock_file": _NOT_STRICT,
+    "minified": _NOT_STRICT,
+    "too_many_lines": _NOT_STRICT,
+    "data_file": _NOT_STRICT,
+    "encoded_data": _NOT_STRICT,
+    "mostly_numbers": _NOT_STRICT,
+    "repetitive": _NOT_STRICT,
+    "garbled": _NOT_STRICT,
+    # Cleaning.
+    "exact_duplicate": "Removing copies is what `clean` is for; --dedup none keeps them.",
+    "near_duplicate": "Removing near copies is what `clean` is for; --dedup exact keeps them.",
+    "contaminated": "Check that --decontaminate and --decontaminate-column name only the benchmark's own text.",
+    # Making examples.
+    "too_long": "Raise --seq-len, or choose another --overflow.",
+    "character_too_long": _LONGER_ROWS,
+    "path_too_long": _LONGER_ROWS,
+    "no_span": _LONGER_ROWS,
+    "no_path": "Give the table a column named path, or leave out --repo-level.",
+    "untokenizable": "Choose a --tokenizer that has their characters.",
+    # Chats.
+    "no_assistant_token": "Check that the chats have an answer to train on, within --seq-len.",
+    "refused_by_template": _OTHER_TEMPLATE,
+    "lost_by_template": _OTHER_TEMPLATE,
+    "unclear_turns": _OTHER_TEMPLATE,
+    "preference_data": "To train on the chosen answers, add --column chosen.",
+    "not_text": _FIX,
+    "invalid_tool_call": _FIX,
+    "partial_weight": _FIX,
+    "reserved_character": _FIX,
+}
+
+
+def log_warnings(manifest: Manifest, already_logged: Collection[str]) -> None:
+    for message in warnings(manifest):
+        if message not in already_logged:
+            log.warning("%s", message)
+
+
+def warnings(manifest: Manifest) -> list[str]:
+    dropped_much = drop_warning(manifest)
+    return [*manifest.notes, dropped_much] if dropped_much else manifest.notes
+
+
+def drop_warning(manifest: Manifest) -> str | None:
+    """None unless nothing was kept, or over a third of the documents were dropped."""
+    kept = manifest.count("documents.kept")
+    reasons = manifest.dropped
+    if kept:
+        reasons.pop(_NOT_ASKED_FOR, None)
+    dropped = sum(reasons.values())
+    total = kept + dropped
+    if dropped <= _TOO_MANY * total:
+        return None
+
+    reason = max(reasons, key=lambda name: (name != _NOT_ASKED_FOR, reasons[name]))
+    if not kept:
+        outcome = "No document was kept, so the output is empty."
+    else:
+        verb = "Removed" if reason in _DUPLICATES else "Dropped"
+        outcome = f"{verb} {dropped:,} of {counted(total, 'document')} ({dropped / total:.0%})."
+    way_out = WAYS_OUT.get(reason, f"{DROPPED} says more about each.")
+    return f"{outcome} The main reason is {reason} ({reasons[reason]:,}). {way_out}"
+
 
 def summary(folder: str, manifest: Manifest) -> str:
-    return aligned([("output", folder), *summary_lines(manifest)])
+    """It leaves out the warnings, which the run has logged."""
+    return aligned(summary_lines(folder, manifest))
 
 
-def summary_lines(manifest: Manifest) -> list[Line]:
-    lines = _document_lines(manifest)
+def summary_lines(folder: str, manifest: Manifest) -> list[SummaryLine]:
+    lines = [("output", folder), *_document_lines(manifest)]
     if isinstance(manifest, TokenManifest):
         lines += _token_lines(manifest)
         lines += _tokenizer_lines(manifest)
     lines += [("note", note) for note in _notes(manifest)]
-    lines += _split_lines(manifest)
-    warning = drop_warning(manifest)
-    if warning:
-        lines.append(("warning", warning))
-    return lines
+    return lines + _split_lines(manifest)
 
 
-def _document_lines(manifest: Manifest) -> list[Line]:
-    read, kept, dropped = (manifest.count(f"documents.{name}") for name in ("read", "kept", "dropped"))
+def _document_lines(manifest: Manifest) -> list[SummaryLine]:
+    read = manifest.count("documents.read")
+    kept = manifest.count("documents.kept")
+    dropped = manifest.count("documents.dropped")
     lines = [("documents", f"{read:,} read = {kept:,} kept + {dropped:,} dropped")]
     if dropped:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items())
         lines.append(("dropped", f"{reasons} (listed in {DROPPED})"))
+    if manifest.count("credentials.replaced"):
+        holders = counted(manifest.count("credentials.documents"), "document")
+        lines.append(
+            ("secrets", f"{counted(manifest.count('credentials.replaced'), 'credential')} replaced in {holders}")
+        )
     if manifest.count("documents.redacted"):
         secrets = ", ".join(f"{count:,} {kind}" for kind, count in manifest.counts.get("redacted", {}).items())
         lines.append(("redacted", f"{secrets} in {counted(manifest.count('documents.redacted'), 'document')}"))
     return lines
 
 
-def _token_lines(manifest: TokenManifest) -> list[Line]:
+def _token_lines(manifest: TokenManifest) -> list[SummaryLine]:
     examples = f"{manifest.count('examples.total'):,}"
     if manifest.formats:
         names = ", ".join(format["name"] for format in manifest.formats)
         examples += f", of which {manifest.count('examples.infilled'):,} infilled ({names})"
-    out, source, sentinels = (manifest.count(f"tokens.{name}") for name in ("out", "source", "sentinels"))
+    out = manifest.count("tokens.out")
+    source = manifest.count("tokens.source")
+    sentinels = manifest.count("tokens.sentinels")
     lines = [("examples", examples), ("tokens", f"{out:,} out = {source:,} source + {counted(sentinels, 'sentinel')}")]
     if manifest.draws > 1:
-        lines.append(("draws", f"{manifest.draws} of train, one for each epoch; examples, tokens and rows count all"))
+        lines.append(
+            (
+                "draws",
+                f"{manifest.draws} copies of train, one for each epoch; the examples, tokens and rows are those of all",
+            )
+        )
     if "trained" in manifest.counts.get("tokens", {}):
         lines.append(("trained", f"{manifest.count('tokens.trained'):,} of those tokens"))
     if manifest.count("coverage.bytes"):
-        shown, middles = (
-            manifest.count(f"coverage.{name}") / manifest.count("coverage.bytes") for name in ("shown", "middles")
-        )
+        shown = manifest.count("coverage.shown") / manifest.count("coverage.bytes")
+        middles = manifest.count("coverage.middles") / manifest.count("coverage.bytes")
         lines.append(("coverage", f"{shown:.1%} of the kept text is in an example, and {middles:.1%} in a middle"))
     if "with_snippets" in manifest.counts.get("examples", {}):
         lines.append(("snippets", f"in {counted(manifest.count('examples.with_snippets'), 'example')}"))
@@ -78,7 +190,7 @@ def _token_lines(manifest: TokenManifest) -> list[Line]:
     return lines
 
 
-def _tokenizer_lines(manifest: TokenManifest) -> list[Line]:
+def _tokenizer_lines(manifest: TokenManifest) -> list[SummaryLine]:
     tokenizer = manifest.tokenizer
     lines = [("tokenizer", f"{tokenizer.name}, {tokenizer.vocab_size:,} ids")]
     if tokenizer.added:
@@ -89,7 +201,7 @@ def _tokenizer_lines(manifest: TokenManifest) -> list[Line]:
 
 
 def _notes(manifest: Manifest) -> list[str]:
-    notes = list(manifest.notes)
+    notes = []
     for name, text in _NOTES.items():
         if manifest.count(name):
             noun = name.partition(".")[0].removesuffix("s")
@@ -98,11 +210,11 @@ def _notes(manifest: Manifest) -> list[str]:
         for described in manifest.formats:
             difference = serving_difference(Format(**described))
             if difference:
-                notes.append(f"{difference} For a model to use in an editor, take --preset editor.")
+                notes.append(f"{difference} For a model to use in an editor, use --preset editor.")
     return notes
 
 
-def _split_lines(manifest: Manifest) -> list[Line]:
+def _split_lines(manifest: Manifest) -> list[SummaryLine]:
     rows: dict[str, list[int]] = {}
     for shard in manifest.shards:
         rows.setdefault(shard.split, []).append(shard.rows)

@@ -6,11 +6,8 @@ from rich.console import Console
 from rich.text import Text
 
 from datakit.errors import printable
-from datakit.inspecting.decoding import Part
-from datakit.inspecting.dropped import Dropped
-from datakit.inspecting.histograms import Histogram
-from datakit.inspecting.report import DecodedRow, DocumentRow, Report
-from datakit.inspecting.shortening import shortened
+from datakit.inspecting.report import DecodedRow, DocumentRow, DroppedSamples, Histogram, OutputReport, shortened
+from datakit.inspecting.rows import TextPart
 from datakit.shards.manifest import TokenManifest
 from datakit.wording import aligned, counted, one_line
 
@@ -20,7 +17,7 @@ _BAR_WIDTH = 40
 _DETAIL_WIDTH = 80
 
 
-def show_report(report: Report, full: bool) -> None:
+def show_report(report: OutputReport, full: bool) -> None:
     print(aligned(report.summary))
     manifest = report.manifest
     screen = _Screen(full, has_labels=isinstance(manifest, TokenManifest) and manifest.labels)
@@ -57,7 +54,7 @@ class _Screen:
             figures = f"  {each.label:>{label_width}}  {each.count:>{count_width},} "
             self._console.print(Text.assemble(figures, (bar, "cyan")))
 
-    def show_dropped(self, reason: str, dropped: Dropped) -> None:
+    def show_dropped(self, reason: str, dropped: DroppedSamples) -> None:
         self._heading(f"Dropped as {reason}: {dropped.count:,}")
         for sample in dropped.samples:
             detail = " ".join((sample["detail"] or "").split())
@@ -69,7 +66,7 @@ class _Screen:
 
     def show_document(self, document: DocumentRow) -> None:
         self._heading(f"Row {document.row}: {document.source}")
-        self._show_parts([Part("text", tokens=0, trained=True, text=document.text)])
+        self._show_parts([TextPart("text", tokens=0, trained=True, text=document.text)])
 
     def show_row(self, row: DecodedRow, seq_len: int) -> None:
         self._heading(f"Row {row.row}: {row.tokens:,} of {seq_len:,} tokens")
@@ -92,7 +89,7 @@ class _Screen:
     def _heading(self, text: str) -> None:
         self._console.print(Text("\n" + one_line(text), "bold"))
 
-    def _show_parts(self, parts: list[Part]) -> None:
+    def _show_parts(self, parts: list[TextPart]) -> None:
         """Behind a margin, so that no line of the data can pass for one of ours."""
         text = Text()
         in_brackets = False
@@ -109,7 +106,7 @@ class _Screen:
         for line in text.split("\n"):
             self._console.print(Text.assemble(("  | ", "dim"), line))
 
-    def _style(self, part: Part) -> str:
+    def _style(self, part: TextPart) -> str:
         style = _STYLES[part.look]
         if self._has_labels and not part.trained:
             return f"{style} dim".strip()

@@ -1,1 +1,1 @@
-"""Examples into rows: the plan, made from lengths alone, and the gather."""
+"""Packing examples into rows: `plan` decides from their lengths, `rows` moves the tokens, and `rounds` runs both."""

@@ -1,50 +1,69 @@
-"""The outputs that `pack` reads, and what the packed output takes over from them."""
+"""The outputs that `pack` reads, and what it takes over from them: tokenizer, counts, settings and lists."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
+import xxhash
 
 from datakit import storage
-from datakit.arrays.ragged import from_column, to_strings
 from datakit.errors import DatakitError
-from datakit.packing.gather import lengths_of
-from datakit.packing.stored import Stored, prefixed
+from datakit.packing.rows import StoredShard, lengths_of
 from datakit.runtime.identity import saved_identity
-from datakit.shards import ledger
+from datakit.runtime.run import Run
+from datakit.runtime.tasks import Task
+from datakit.shards import document_list, ledger
 from datakit.shards.files import RowShape
 from datakit.shards.manifest import Counts, InputEntry, TokenizerEntry
 from datakit.shards.output import (
+    DOCUMENTS,
     DROPPED,
     SAVED_TOKENIZER_FILES,
     TOKENIZER,
+    TOKENIZER_FILES,
     TokenOutput,
     check_side_files,
     widest_tokenizer,
 )
-from datakit.sources.splits import TRAIN
 from datakit.wording import counted
 
+if TYPE_CHECKING:
+    from datakit.tokenization.tokenizer import Tokenizer
 
-class Inputs:
+_LIST_FILES_PER_TASK = 16
+
+
+class _ListCopy(NamedTuple):
+    path: str
+    checksum: str
+    name: str  # Of the copy.
+    prefix: str
+
+
+class PackInputs:
+    """Making one checks that the outputs are whole and can be packed together, and writes nothing."""
+
     def __init__(self, outputs: list[TokenOutput]) -> None:
         for output in outputs:
             output.check_sums()
-            check_side_files(output, only=TOKENIZER)
-            check_side_files(output, only=DROPPED)
+            for name in (TOKENIZER, DROPPED, DOCUMENTS):
+                check_side_files(output, only=name)
         _check_draws(outputs)
         self.outputs = outputs
         self._widest = widest_tokenizer(outputs)
+        has_one_tokenizer = len({output.manifest.tokenizer.checksum for output in outputs}) == 1
+        self._joined_tokenizer = None if has_one_tokenizer else joined_tokenizer(outputs)
         self.seq_len = max(output.manifest.seq_len for output in outputs)
         self.labels = any(output.manifest.labels for output in outputs)
         self.splits = list(dict.fromkeys(split for output in outputs for split in output.splits))
         self._prefixes = _prefixes(outputs)
 
     def stamps(self) -> dict[str, str]:
-        """For each folder, a text that changes when its rows do."""
-        return {output.folder: " ".join(map(output.fingerprint, output.splits)) for output in self.outputs}
+        """For each folder, a text that changes when its rows or its list of documents do."""
+        return {output.folder: _stamp(output) for output in self.outputs}
 
     def check_fit(self, seq_len: int) -> None:
         """Refuse rows that are too short for some example."""
@@ -60,40 +79,53 @@ class Inputs:
                     f"--seq-len {seq_len}."
                 )
 
-    def stored(self) -> list[Stored]:
+    def stored(self) -> list[StoredShard]:
         """The shards that have rows, split by split."""
         stored = [each for output in self.outputs for each in self._stored(output)]
         return sorted(stored, key=lambda each: self.splits.index(each.shard.split))
 
     def counts(self, cut: int) -> Counts:
-        """The sum of the inputs' counts. What they had cut is whole again, and `cut` examples are cut now."""
+        """The sum of the inputs' counts. Their cut examples were joined again, and `cut` examples are cut now."""
         counts = ledger.total(output.manifest.counts for output in self.outputs)
         counts["examples"] = {**counts.get("examples", {}), "cut": cut}
         return counts
 
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(note for output in self.outputs for note in output.manifest.notes))
+
     def save_tokenizer(self, out: str) -> TokenizerEntry:
-        """Write the tokenizer that serves for all inputs, and return its entry in the manifest."""
-        for name in storage.list_names(self._widest.path(TOKENIZER)):
-            if name in SAVED_TOKENIZER_FILES:
-                data = storage.read_bytes(self._widest.path(TOKENIZER, name))
-                storage.write_bytes(storage.join(out, TOKENIZER, name), data)
+        """Write the tokenizer that can read all inputs, and return its entry in the manifest."""
+        for name in SAVED_TOKENIZER_FILES:
+            path = self._widest.path(TOKENIZER, name)
+            if name in TOKENIZER_FILES or storage.exists(path):
+                storage.write_bytes(storage.join(out, TOKENIZER, name), storage.read_bytes(path))
         entry = self._widest.manifest.tokenizer
-        if all(output.manifest.tokenizer.checksum == entry.checksum for output in self.outputs):
+        if self._joined_tokenizer is None:
             return entry
+        self._joined_tokenizer.save(storage.join(out, TOKENIZER))
+        return msgspec.structs.replace(entry, checksum=self._joined_tokenizer.checksum)
 
-        from datakit.packing.tokenizer import joined_tokenizer  # Most runs need no tokenizer library.
-
-        joined = joined_tokenizer(self.outputs)
-        joined.save(storage.join(out, TOKENIZER))
-        return msgspec.structs.replace(entry, checksum=joined.checksum)
+    def copy_lists(self, run: Run) -> dict[str, str]:
+        """Copy the inputs' lists of documents, and return the new files with their checksums."""
+        copies = []
+        for number, output in enumerate(self.outputs, 1):
+            for file, checksum in output.list_files.items():
+                name = file.removeprefix(f"{DOCUMENTS}/").removesuffix(".parquet")
+                if len(self.outputs) > 1:
+                    name = f"{number}-{name}"
+                copies.append(_ListCopy(output.path(file), checksum, name, self._prefixes[output.folder]))
+        starts = range(0, len(copies), _LIST_FILES_PER_TASK)
+        groups = [copies[start : start + _LIST_FILES_PER_TASK] for start in starts]
+        results = run.stage("list", [Task(_copy_lists, (group, run.out), len(group)) for group in groups])
+        return {file: checksum for result in results for file, checksum in result.items()}
 
     def dropped(self) -> Iterator[pa.RecordBatch]:
         for output in self.outputs:
             if not output.manifest.dropped:
                 continue
             for batch in ledger.read_listed(output):
-                sources = prefixed(from_column(batch["source"]), self._prefixes[output.folder])
-                yield batch.set_column(0, "source", to_strings(sources))
+                sources = document_list.prefixed(batch["source"], self._prefixes[output.folder])
+                yield batch.set_column(0, "source", sources)
 
     def formats(self) -> list[dict[str, Any]]:
         formats = []
@@ -104,7 +136,7 @@ class Inputs:
         return formats
 
     def entries(self) -> list[InputEntry]:
-        """An input that `pack` made already has an entry for each run that it joined, with settings and a prefix."""
+        """The manifest's `inputs`. An input that `pack` made already has several, each with settings and a prefix."""
         entries = []
         for output in self.outputs:
             for entry in output.manifest.inputs:
@@ -113,21 +145,65 @@ class Inputs:
                 entries.append(msgspec.structs.replace(entry, settings=settings, prefix=prefix))
         return entries
 
-    def _stored(self, output: TokenOutput) -> list[Stored]:
+    def _stored(self, output: TokenOutput) -> list[StoredShard]:
         shape = RowShape.of(output.manifest)
         prefix = self._prefixes[output.folder]
         shards = [shard for shard in output.manifest.shards if shard.rows]
-        return [Stored(output.folder, shard, shape, prefix, _is_cut(output)) for shard in shards]
+        return [StoredShard(output.folder, shard, shape, prefix, _is_cut(output)) for shard in shards]
+
+
+def joined_tokenizer(outputs: list[TokenOutput]) -> "Tokenizer":
+    """One tokenizer for a mix of outputs, whose ids agree.
+
+    It is the one with the most sentinels, with the chats' template. A token that is special in any is special in it.
+    """
+    from datakit.tokenization.tokenizer import Tokenizer  # Most runs of `pack` need no tokenizer library.
+
+    saved = {output.folder: Tokenizer.load(output.path(TOKENIZER)) for output in outputs}
+    widest = saved[widest_tokenizer(outputs).folder]
+    special_ids = {id for tokenizer in saved.values() for id in tokenizer.special_ids}
+    added_tokens = [
+        {**token, "special": token["special"] or token["id"] in special_ids} for token in widest.spec["added_tokens"]
+    ]
+
+    config = dict(widest.config)
+    with_chats = [output for output in outputs if _has_chats(output)]
+    for output in with_chats:
+        config["chat_template"] = saved[with_chats[0].folder].config["chat_template"]
+        if saved[output.folder].config["chat_template"] != config["chat_template"]:
+            raise DatakitError(
+                f"{output.folder}: its chats have another template than those of {with_chats[0].folder}, and a model "
+                "is served with only one. Make both with the same --tokenizer and --chat-template."
+            )
+    return dataclasses.replace(widest, spec={**widest.spec, "added_tokens": added_tokens}, config=config)
+
+
+def _has_chats(output: TokenOutput) -> bool:
+    return any(output.manifest.settings_of(entry).get("chat") for entry in output.manifest.inputs)
+
+
+def _copy_lists(copies: list[_ListCopy], out: str) -> dict[str, str]:
+    checksums: dict[str, str] = {}
+    for copy in copies:
+        checksums |= document_list.copy_file(copy.path, copy.checksum, out, copy.name, prefix=copy.prefix)
+    return checksums
+
+
+def _stamp(output: TokenOutput) -> str:
+    parts = [output.fingerprint(split) for split in output.splits]
+    if output.list_files:
+        parts.append(xxhash.xxh3_64_hexdigest("".join(output.list_files.values()).encode()))
+    return " ".join(parts)
 
 
 def _check_draws(outputs: list[TokenOutput]) -> None:
-    """Evening them out would store one input's examples several times. The Loader mixes them with no copies."""
-    with_train = [output for output in outputs if TRAIN in output.splits]
+    """Refuse inputs with different numbers of draws. To even them out, some examples would be stored several times."""
+    with_train = [output for output in outputs if "train" in output.splits]
     for first, second in itertools.pairwise(with_train):
         if first.manifest.draws != second.manifest.draws:
             raise DatakitError(
                 f"{first.folder} has {counted(first.manifest.draws, 'draw')} and {second.folder} has "
-                f"{second.manifest.draws}, so some draws would lack an input. Pack them apart, and mix them in the "
+                f"{second.manifest.draws}, so some draws would lack an input. Pack them separately, and mix them in the "
                 "Loader or with a trainer's --data."
             )
 
@@ -144,7 +220,7 @@ def _prefixes(outputs: list[TokenOutput]) -> dict[str, str]:
 
 
 def _may_share_names(outputs: list[TokenOutput]) -> bool:
-    """Whether two of them were made from files of the same name, or it cannot be told."""
+    """Whether two of them were made from files of the same name, or that is not known."""
     names: list[str] = []
     for output in outputs:
         identity = saved_identity(output.folder)

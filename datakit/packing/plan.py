@@ -11,20 +11,20 @@ from datakit.arrays.randomness import content_keys, seed_key
 _NONE = -1  # In place of a row's number, or of an amount of free space.
 
 
-class Plan(NamedTuple):
-    """Entries in the order in which they are written. An entry is an example, or under `concat` a part of one."""
+class RowPlan(NamedTuple):
+    """The entries of all rows, in order. An entry is an example, or a part of a cut one."""
 
     examples: Array  # Which example each entry is from.
     lengths: Array
     rows: Array  # Row r has the entries rows[r]:rows[r + 1].
 
 
-def best_fit(lengths: Array, seq_len: int, seed: int, most_free: int | None = None) -> Plan:
+def best_fit(lengths: Array, seq_len: int, seed: int, most_free: int | None = None) -> RowPlan:
     """Best-fit decreasing, with the rows shuffled.
 
     1. Sort the examples, longest first.
     2. Put each in the fullest row that has room for it, or else in a new row.
-    3. With `most_free`, leave out the rows that could do better in a larger window.
+    3. With `most_free`, leave out the rows that could be filled better among more examples.
     4. Shuffle the rows, and list the examples row by row.
     """
     if lengths.max(initial=0) > seq_len:  # The kernel checks no bounds.
@@ -40,22 +40,22 @@ def best_fit(lengths: Array, seq_len: int, seed: int, most_free: int | None = No
     rows = offsets_of(np.bincount(row_of, minlength=len(free))[shuffled])
     by_place = np.argsort(place_of_row[row_of], kind="stable")
     examples = longest_first[by_place[: rows[-1]]]
-    return Plan(examples, lengths[examples], rows)
+    return RowPlan(examples, lengths[examples], rows)
 
 
-def concat(lengths: Array, seq_len: int) -> Plan:
+def concat(lengths: Array, seq_len: int) -> RowPlan:
     """All the examples in order, cut wherever a row is full. The last row may be short."""
     offsets = offsets_of(lengths)
     row_edges = np.append(np.arange(0, offsets[-1], seq_len), offsets[-1])
     edges = np.union1d(offsets, row_edges)
     examples = np.searchsorted(offsets, edges[:-1], "right") - 1
-    return Plan(examples, np.diff(edges), np.searchsorted(edges, row_edges))
+    return RowPlan(examples, np.diff(edges), np.searchsorted(edges, row_edges))
 
 
 def _final_rows(lengths: Array, seq_len: int, free: Array, most_free: int) -> Array:
-    """The rows with at most `most_free` empty places, but for the last tenth where those hold only short examples.
+    """The rows with at most `most_free` empty places.
 
-    Short examples are what the long ones of other windows lack.
+    The last tenth of the rows is held back if it has only short examples: the second round needs those to fill gaps.
     """
     rows_with_a_long_example = int((2 * lengths > seq_len).sum())  # No two of those share a row, and they come first.
     stop = max(rows_with_a_long_example, len(free) * 9 // 10)

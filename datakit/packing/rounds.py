@@ -1,13 +1,13 @@
-"""Packing as tasks. One window over a whole corpus would not fit in memory, and small windows fill rows badly.
+"""Packing a corpus of any size, in tasks.
 
-So best fit runs in two rounds:
+Best fit over a whole corpus would not fit in memory, and over small parts it fills rows badly. So it has two rounds:
 
-1. Each shard's worth of examples is packed alone, and the rows that come out full are written. The examples of the
-   other rows, about a tenth, are left over.
+1. The examples of each shard are packed alone, and the rows that come out full are written. The examples of the other
+   rows, about a tenth, are left over.
 2. The leftovers of many shards are packed together, in windows of bounded size.
 
-This fills rows as one large window would, yet most tokens are written once, by the task that made them. No window
-holds two splits, or two draws.
+The rows are as full as if all had been packed at once, yet most tokens are written only once. `infill --pack` calls
+`first_round` in the task that made the examples. No window mixes two splits, or two draws.
 """
 
 import itertools
@@ -20,9 +20,8 @@ import msgspec
 import numpy as np
 
 from datakit.arrays.ragged import Ragged
-from datakit.packing.gather import gather, lengths_of, select
-from datakit.packing.plan import Plan, best_fit, concat
-from datakit.packing.stored import Stored
+from datakit.packing.plan import RowPlan, best_fit, concat
+from datakit.packing.rows import StoredShard, gather, lengths_of, select
 from datakit.runtime.run import Run
 from datakit.runtime.tasks import Task
 from datakit.shards.examples import Examples, shard_schema
@@ -31,16 +30,18 @@ from datakit.shards.manifest import Shard
 from datakit.shards.output import WORK
 
 _SMALL_TOKENS = 1 << 20  # Fewer than this are all left over, so that a small corpus becomes one shard.
-_PLACES_FOR_EACH_FREE = 512  # A row counts as full if at most one in so many of its places is free.
-# A window holds about so many tokens, or so many rows if that is more.
+_FULL_WITHIN = 512  # A row counts as full if at most seq_len / 512 of its places are free.
+# A window of the second round holds about this many tokens, or this many rows if that is more.
 _WINDOW_TOKENS = 1 << 24
 _WINDOW_ROWS = 512
 
 
-class Written(msgspec.Struct):
+class WrittenShards(msgspec.Struct):
+    """What a task wrote."""
+
     shards: list[Shard]
-    leftovers: list[Shard]  # Examples for the second round.
-    cut: int = 0  # Examples that were cut.
+    leftovers: list[Shard] = []  # Scratch files with the examples for the second round.
+    cut: int = 0  # How many examples were cut.
 
     def set_draw(self, draw: int) -> None:
         for shard in self.shards + self.leftovers:
@@ -56,7 +57,7 @@ class Packer:
     labels: bool
     strategy: str = "best-fit"
 
-    def pack(self, run: Run, stored: Sequence[Stored]) -> Written:
+    def pack(self, run: Run, stored: Sequence[StoredShard]) -> WrittenShards:
         """Pack the examples of these shards."""
         best_fit(np.ones(1, np.int64), self.seq_len, self.seed)  # Load numba once, for forked workers to inherit.
         if self.strategy == "concat":
@@ -66,15 +67,15 @@ class Packer:
             for own in _by_split(stored).values()
             for number, each in enumerate(own)
         ]
-        return Written(self.finish(run, run.stage("pack", tasks)), leftovers=[])
+        return WrittenShards(self.second_round(run, run.stage("pack", tasks)))
 
-    def first_round(self, window: list[Examples], split: str, number: int) -> Written:
+    def first_round(self, window: list[Examples], split: str, number: int) -> WrittenShards:
         """Write the full rows of these examples as shard `number`, and the other examples to a scratch file."""
         lengths = lengths_of(window)
         is_left_over = np.ones(len(lengths), bool)
-        written = Written(shards=[], leftovers=[])
+        written = WrittenShards([])
         if lengths.sum() >= _SMALL_TOKENS:
-            plan = best_fit(lengths, self.seq_len, self.seed, most_free=self.seq_len // _PLACES_FOR_EACH_FREE)
+            plan = best_fit(lengths, self.seq_len, self.seed, most_free=self.seq_len // _FULL_WITHIN)
             is_left_over[plan.examples] = False
             written.shards = self._write(window, plan, split, number)
         if is_left_over.any():
@@ -83,14 +84,14 @@ class Packer:
             written.leftovers = [write_shard(self.out, file, split, batch.schema, [batch])]
         return written
 
-    def finish(self, run: Run, results: Sequence[Written]) -> list[Shard]:
-        """Run the second round after these results of the first. Returns the shards of both."""
+    def second_round(self, run: Run, results: Sequence[WrittenShards]) -> list[Shard]:
+        """Pack the leftovers in these results of the first round. Returns the shards of both rounds."""
         shards = [shard for result in results for shard in result.shards]
         shape = RowShape(shard_schema("examples", self.dtype, self.labels), self.seq_len)
-        leftovers = [Stored(self.out, shard, shape) for result in results for shard in result.leftovers]
+        leftovers = [StoredShard(self.out, shard, shape) for result in results for shard in result.leftovers]
         return shards + self._pack_windows(run, leftovers, earlier=shards).shards
 
-    def _pack_windows(self, run: Run, stored: Sequence[Stored], earlier: Sequence[Shard]) -> Written:
+    def _pack_windows(self, run: Run, stored: Sequence[StoredShard], earlier: Sequence[Shard]) -> WrittenShards:
         """Pack all of `stored`, into shards that are numbered after `earlier`."""
         tasks = []
         for split, own in _by_split(stored).items():
@@ -102,42 +103,42 @@ class Packer:
                 tasks.append(Task(self._window_task, (window, split, number), size))
         results = run.stage("pack-windows", tasks)
         shards = [shard for result in results for shard in result.shards]
-        return Written(shards, leftovers=[], cut=sum(result.cut for result in results))
+        return WrittenShards(shards, cut=sum(result.cut for result in results))
 
-    def _windows(self, stored: list[Stored]) -> list[list[Stored]]:
-        """Runs of shards with about equal numbers of tokens."""
+    def _windows(self, stored: list[StoredShard]) -> list[list[StoredShard]]:
+        """Divide the shards, in order, into groups with about equal numbers of tokens."""
         total = max(sum(each.shard.tokens for each in stored), 1)
         count = math.ceil(total / max(_WINDOW_TOKENS, _WINDOW_ROWS * self.seq_len))
-        windows: dict[int, list[Stored]] = {}
+        windows: dict[int, list[StoredShard]] = {}
         tokens_before = 0
         for each in stored:
             windows.setdefault(tokens_before * count // total, []).append(each)
             tokens_before += each.shard.tokens
         return list(windows.values())
 
-    def _first_round_task(self, stored: Stored, number: int) -> Written:
+    def _first_round_task(self, stored: StoredShard, number: int) -> WrittenShards:
         written = self.first_round(self._load(stored), stored.shard.split, number)
         written.set_draw(stored.shard.draw)
         return written
 
-    def _window_task(self, stored: list[Stored], split: str, number: int) -> Written:
+    def _window_task(self, stored: list[StoredShard], split: str, number: int) -> WrittenShards:
         window = list(itertools.chain.from_iterable(map(self._load, stored)))
         if self.strategy == "concat":
             plan = concat(lengths_of(window), self.seq_len)
         else:
             plan = best_fit(lengths_of(window), self.seq_len, self.seed)
         cut = int((np.bincount(plan.examples) > 1).sum())
-        written = Written(self._write(window, plan, split, number), leftovers=[], cut=cut)
+        written = WrittenShards(self._write(window, plan, split, number), cut=cut)
         written.set_draw(stored[0].shard.draw)
         return written
 
-    def _write(self, window: list[Examples], plan: Plan, split: str, number: int) -> list[Shard]:
+    def _write(self, window: list[Examples], plan: RowPlan, split: str, number: int) -> list[Shard]:
         if len(plan.examples) == 0:
             return []
         schema = shard_schema("packed", self.dtype, self.labels)
         return [write_shard(self.out, shard_file(split, number), split, schema, gather(window, plan))]
 
-    def _load(self, stored: Stored) -> list[Examples]:
+    def _load(self, stored: StoredShard) -> list[Examples]:
         return [self._conformed(examples) for examples in stored.examples()]
 
     def _conformed(self, examples: Examples) -> Examples:
@@ -149,9 +150,9 @@ class Packer:
         return examples._replace(ids=ids, labels=labels)
 
 
-def _by_split(stored: Sequence[Stored]) -> dict[str, list[Stored]]:
+def _by_split(stored: Sequence[StoredShard]) -> dict[str, list[StoredShard]]:
     """Each split's shards, draw by draw."""
-    splits: dict[str, list[Stored]] = {}
+    splits: dict[str, list[StoredShard]] = {}
     for each in sorted(stored, key=lambda each: each.shard.draw):
         splits.setdefault(each.shard.split, []).append(each)
     return splits

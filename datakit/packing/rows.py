@@ -1,17 +1,63 @@
-"""Moving the tokens to where a plan puts them."""
+"""Moving tokens: from stored shards into examples, and from examples into the rows of a plan.
+
+A *window* is a list of `Examples` that are packed together. Its examples are numbered from the first to the last.
+"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from datakit import storage
 from datakit.arrays.copying import concatenate, copy_ranges, take
 from datakit.arrays.kernels import Array
-from datakit.arrays.ragged import Ragged, offsets_of, to_arrow, to_lists
-from datakit.packing.plan import Plan
+from datakit.arrays.ragged import Ragged, from_column, offsets_of, to_arrow, to_lists, to_strings
+from datakit.packing.plan import RowPlan
+from datakit.shards.document_list import prefixed
 from datakit.shards.examples import Examples, shard_schema, to_string_column
+from datakit.shards.files import RowShape, read_rows
+from datakit.shards.manifest import Shard
 
-_BATCH_TOKENS = 1 << 24  # Far below the reach of a list's 32-bit offsets.
+_BATCH_TOKENS = 1 << 24  # Far below the limit of an Arrow list's 32-bit offsets.
+
+
+@dataclass(frozen=True)
+class StoredShard:
+    """A shard whose examples are to be packed."""
+
+    folder: str
+    shard: Shard
+    shape: RowShape
+    prefix: str = ""  # Goes before each `source`.
+    is_cut: bool = False  # Whether `--strategy concat` may have cut its examples.
+
+    def examples(self) -> list[Examples]:
+        """The whole examples. Packed rows are taken apart."""
+        batches = read_rows(storage.join(self.folder, self.shard.file), self.shard, self.shape)
+        window = [rejoined(batches)] if self.is_cut else [Examples.from_batch(batch) for batch in batches]
+        return [examples._replace(sources=self._prefixed(examples.sources)) for examples in window]
+
+    def _prefixed(self, sources: Ragged) -> Ragged:
+        return from_column(prefixed(to_strings(sources), self.prefix))
+
+
+def rejoined(batches: list[pa.RecordBatch]) -> Examples:
+    """The examples of a shard that `--strategy concat` wrote, with those that it cut joined again.
+
+    A row's first entry continues the entry before it if both are the same piece of the same document. That is enough,
+    since `concat` keeps the order and never cuts at the end of a shard.
+    """
+    window = [Examples.from_batch(batch) for batch in batches]
+    entries = select(window, np.arange(len(lengths_of(window))))
+    entries_in_rows = np.concatenate([from_column(batch["seq_lengths"]).lengths for batch in batches])
+    starts_example = np.ones(entries.ids.size, bool)
+    for i in offsets_of(entries_in_rows)[1:-1].tolist():
+        if entries.pieces[i] == entries.pieces[i - 1] and entries.sources.text(i) == entries.sources.text(i - 1):
+            starts_example[i] = False
+    firsts = np.flatnonzero(starts_example)
+    ids = Ragged(entries.ids.values, np.append(entries.ids.offsets[firsts], entries.ids.offsets[-1]))
+    return Examples(ids, take(entries.sources, firsts), entries.pieces[firsts], entries.labels)
 
 
 def lengths_of(window: list[Examples]) -> Array:
@@ -19,7 +65,7 @@ def lengths_of(window: list[Examples]) -> Array:
 
 
 def select(window: list[Examples], chosen: Array) -> Examples:
-    """The `chosen` examples, numbered through the whole window, in that order. None may be chosen twice."""
+    """The window's `chosen` examples, in that order. None may be chosen twice."""
     lengths = lengths_of(window)
     offsets = offsets_of(lengths[chosen])
     places = np.full(len(lengths), -1)  # Where each example's tokens go, if it is chosen.
@@ -41,7 +87,7 @@ def select(window: list[Examples], chosen: Array) -> Examples:
     return Examples(Ragged(ids, offsets), sources, pieces, labels)
 
 
-def gather(window: list[Examples], plan: Plan) -> Iterator[pa.RecordBatch]:
+def gather(window: list[Examples], plan: RowPlan) -> Iterator[pa.RecordBatch]:
     """The plan's rows, as record batches of a packed shard."""
     starts_example = np.diff(plan.examples, prepend=-1) != 0  # The parts of a cut example follow each other.
     ordered = select(window, plan.examples[starts_example])
