@@ -3,8 +3,9 @@
 import io
 import json
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
+import msgspec
 from typer import Argument, Option
 
 import datakit
@@ -18,44 +19,56 @@ from datakit.wording import aligned, counted
 
 _SAMPLES_IN_TERMINAL = 2
 _SAMPLES_IN_PAGE = 6
+_GROUPS_IN_OVERVIEW = 10
+_GROUPS_IN_TERMINAL = 25
+_GROUPS_IN_JSON = 1000
 
+_Group = Literal["repository", "language", "license", "file"]
 _Folder = Annotated[str, Argument(metavar="DIR")]
 
 
 def inspect(
     folders: Annotated[list[str] | None, Argument(metavar="[DIR]...")] = None,
-    split: str | None = Option(None, metavar="NAME", help="The split to show. Default: the first."),
+    by: Annotated[_Group | None, Option(help="Show the tokens by this, from the list of documents.")] = None,
+    split: str | None = Option(None, metavar="NAME", help="The split to show. Default: the first, or all with --by."),
     samples: int | None = Option(None, metavar="N", min=0, help="How many rows to decode. Default: 2, or 6 in a page."),
     rows: Annotated[list[int] | None, Option("--row", metavar="N", help="Decode this row, counted from 0.")] = None,
-    full: bool = Option(False, "--full", help="Leave no lines out of the samples."),
-    seed: int = Option(0, metavar="N", help="Chooses the samples. With --step, the seed of the training run."),
+    full: bool = Option(False, "--full", help="Show long texts whole, and with --by every group."),
+    seed: int | None = Option(None, metavar="N", help="Chooses the samples. With --step, the run's seed. Default: 0."),
     as_json: AsJson = False,
     html: str | None = Option(None, metavar="FILE", help="Write one self-contained page."),
     step: int | None = Option(None, metavar="N", help="List the sources in this training step, counted from 1."),
     global_batch_size: int | None = Option(None, metavar="N", min=1, help="With --step, the rows in a step."),
 ) -> None:
-    """Show an output's counts, histograms and decoded samples.
+    """Show an output's counts, histograms and decoded samples, or what a model was trained on.
 
-    DIR defaults to datakit-out/packed, or else datakit-out/examples. With --step it can be a mix: DIR=WEIGHT...
+    DIR is an output or a trainer's folder. It defaults to datakit-out/packed, or else datakit-out/examples. With --step
+    it can be a mix: DIR=WEIGHT...
 
     Example: datakit inspect datakit-out/packed --html report.html
     """
+    from datakit.shards.output import is_training_run
+
     if not folders:
         folders = [PACKED_OUT if storage.exists(PACKED_OUT) else EXAMPLES_OUT]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The data may hold what the terminal's encoding lacks.
-    if step is None:
-        if len(folders) > 1 or global_batch_size is not None:
-            raise UsageError(
-                "Several folders and --global-batch-size describe a training run. Add --step, or name one."
-            )
-        _show_output(folders[0], split, samples, rows or [], full, seed, as_json, html)
+    decodes_rows = bool(rows) or samples is not None
+    if step is not None:
+        if by or html is not None or decodes_rows or full:
+            raise UsageError("--step only lists a batch's rows. To decode one, run again with --row and no --step.")
+        _show_step(folders, step, split, global_batch_size, seed, as_json)
         return
-    if html is not None or rows or samples is not None or full:
-        raise UsageError("--step only lists a batch's rows. To decode one, run again with --row and no --step.")
-    if global_batch_size is None:
-        raise UsageError("--step needs the run's --global-batch-size, and its --seed if that was not 0.")
-    _show_step(folders, split or "train", global_batch_size, seed, step, as_json)
+    if len(folders) > 1 or global_batch_size is not None:
+        raise UsageError("Several folders and --global-batch-size describe a training run. Add --step, or name one.")
+
+    folder = storage.normalize(folders[0])
+    if by and (decodes_rows or html is not None):
+        raise UsageError("--by only prints sums. Leave it out to decode rows, or to write a page, which has them too.")
+    if by or (is_training_run(folder) and not decodes_rows):
+        _show_origins(folder, by, split, full, as_json, html)
+    else:
+        _show_output(folder, split, samples, rows or [], full, seed or 0, as_json, html)
 
 
 def _show_output(
@@ -68,31 +81,59 @@ def _show_output(
     as_json: bool,
     html: str | None,
 ) -> None:
-    from datakit.inspecting.report import View
+    from datakit.inspecting.origins import Origins
+    from datakit.inspecting.report import Inspector
+    from datakit.inspecting.terminal import show_report
 
     if samples is None:
         samples = _SAMPLES_IN_TERMINAL if html is None else _SAMPLES_IN_PAGE
-    view = View(folder, split, seed)
-    report = view.report(samples, rows)
+    inspector = Inspector(folder, split, seed)
+    report = inspector.report(samples, rows)
     if html is not None:
         from datakit.inspecting.page import write_page
 
-        write_page(html, report, view.picture(), full)
+        origins = Origins(folder)
+        breakdowns = [origins.breakdown(by, _GROUPS_IN_OVERVIEW) for by in get_args(_Group) if origins.has_list]
+        write_page(html, report, inspector.picture(), breakdowns, full)
     if as_json:
         print(json.dumps(report.to_dict(), indent=1))
     elif html is not None:
         print(aligned([*report.summary, ("page", html)]))
     else:
-        from datakit.inspecting.terminal import show_report
-
         show_report(report, full)
 
 
-def _show_step(folders: list[str], split: str, batch_size: int, seed: int, step: int, as_json: bool) -> None:
+def _show_origins(folder: str, by: str | None, split: str | None, full: bool, as_json: bool, html: str | None) -> None:
+    """Without `by`, the folder is a trainer's, and the largest groups of every kind are shown."""
+    from datakit.inspecting.origins import Origins
+    from datakit.inspecting.terminal import show_breakdowns
+
+    most = _GROUPS_IN_TERMINAL if by else _GROUPS_IN_OVERVIEW
+    if as_json:
+        most = _GROUPS_IN_JSON
+    origins = Origins(folder, split)
+    breakdowns = {group: origins.breakdown(group, None if full else most) for group in ([by] if by else get_args(_Group))}
+    if html is not None:
+        from datakit.inspecting.page import write_run_page
+
+        write_run_page(html, folder, list(breakdowns.values()))
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(breakdowns[by] if by else breakdowns), indent=1))
+    elif html is not None:
+        print(aligned([("page", html)]))
+    else:
+        show_breakdowns(breakdowns.values())
+
+
+def _show_step(
+    folders: list[str], step: int, split: str | None, batch_size: int | None, seed: int | None, as_json: bool
+) -> None:
     from datakit.inspecting.step import describe_step, step_table
     from datakit.trainers.core.data import parse_mix
 
-    batch = describe_step(parse_mix(folders), split, batch_size, seed, step)
+    if batch_size is None:
+        raise UsageError("--step needs the run's --global-batch-size, and its --seed if that was not 0.")
+    batch = describe_step(parse_mix(folders), split or "train", batch_size, seed or 0, step)
     print(json.dumps(batch.to_dict(), indent=1) if as_json else step_table(batch))
 
 

@@ -1,6 +1,6 @@
 """The way from sources to shards, which `infill` and `tokenize` share.
 
-1. `make_examples` lists the sources, loads the tokenizer and checks the settings. Nothing is written until all is well.
+1. `_Pipeline` loads the tokenizer, lists the sources and checks the settings. Nothing is written until all is well.
 2. `_Pipeline.write` divides the sources into portions, and runs a task for each.
 3. `ExampleTasks.process` is that task. It reads its portion in batches, filters them, and has the kind's maker turn
    them into examples. Those go into one shard for each split or, with --pack, through the first round of packing.
@@ -57,26 +57,25 @@ _makers: dict[tuple[str, str, str], Maker] = {}
 def make_examples(function: Callable[..., Any], sources: tuple[Paths, ...], given: MakingSettings) -> Manifest:
     """Run or resume the work. `function` is the public one that was called, which a cluster's jobs call again."""
     out = storage.normalize(given.out)
-    corpus = Corpus(sources, given.source, given.reading, out)
-    if given.draws > 1 and TRAIN not in corpus.splits:
-        splits = ", ".join(corpus.splits)
-        raise UsageError(f"--draws repeats the split {TRAIN}, and the sources have only {splits}. Leave it out.")
-    pipeline = _Pipeline(function.__name__, corpus, given)
+    pipeline = _Pipeline(function.__name__, sources, given, out)
     again = functools.partial(function, *sources, **as_keywords(given))
     manifest = run_job(out, given.run, pipeline.identity(), pipeline.write, again)
-    log_warnings(manifest, already_logged=corpus.notes)
+    log_warnings(manifest, already_logged=pipeline.corpus.notes)
     return manifest
 
 
 class _Pipeline:
     """The part of a run that happens in the main process."""
 
-    def __init__(self, command: str, corpus: Corpus, given: MakingSettings) -> None:
+    def __init__(self, command: str, sources: tuple[Paths, ...], given: MakingSettings, out: str) -> None:
         self._command = command
-        self._corpus = corpus
         spec, config = fetch(given.tokenizer.tokenizer)
         self._kind = kind_class(given).settle(given, spec, config)
         self._settings: MakingSettings = self._kind.settings
+        self.corpus = Corpus(sources, self._settings.source, self._settings.reading, out)
+        if given.draws > 1 and TRAIN not in self.corpus.splits:
+            splits = ", ".join(self.corpus.splits)
+            raise UsageError(f"--draws repeats the split {TRAIN}, and the sources have only {splits}. Leave it out.")
         self._tokenizer, self._tokenizer_entry = _with_sentinels(self._kind, spec, config)
         self._encoder = Encoder(self._tokenizer, self._settings.tokenizer.engine)
         self._maker = self._kind.maker(self._encoder)
@@ -87,12 +86,12 @@ class _Pipeline:
             "tokenizer": self._tokenizer_entry.checksum,
             "format": xxhash.xxh3_64_hexdigest(json.dumps(self._formats).encode()),
         }
-        return Identity(self._command, recorded(self._settings), self._corpus.stamps, self._corpus.splits, contents)
+        return Identity(self._command, recorded(self._settings), self.corpus.stamps, self.corpus.splits, contents)
 
     def write(self, run: Run) -> Manifest:
         self._tokenizer.save(storage.join(run.out, TOKENIZER))
         dropped_folder = run.scratch("dropped")
-        portions, accounts = self._kind.divide(run, self._corpus.portions(run), dropped_folder)
+        portions, accounts = self._kind.divide(run, self.corpus.portions(run), dropped_folder)
         self._warm_up(portions)
 
         packer = self._packer(run.out) if self._settings.example.pack else None
@@ -103,11 +102,12 @@ class _Pipeline:
 
         accounts += [result.account for result in results]
         counts = total(account.counts for account in accounts)
-        self._corpus.check_found(counts)
+        self.corpus.check_found(counts)
         if packer:
             shards = packer.second_round(run, [result.written for result in results])
         else:
             shards = [shard for result in results for shard in result.written.shards]
+        self.corpus.check_splits(shards)
         write_dropped(run.out, read_dropped(dropped_folder, accounts))
         list_files = {file: checksum for result in results for file, checksum in result.list_files.items()}
 
@@ -118,15 +118,15 @@ class _Pipeline:
             labels=self._kind.has_labels,
             tokenizer=msgspec.structs.replace(self._tokenizer_entry, **engine),
             formats=self._formats,
-            inputs=self._corpus.describe(),
+            inputs=self.corpus.describe(),
             counts=counts,
             shards=shards,
             side_files=list_files or _write_empty_list(run.out),
         )
-        manifest.notes += self._corpus.notes
+        manifest.notes += self.corpus.notes
         manifest.notes += preset_notes(self._settings.filters, counts)
         manifest.notes += self._kind.warnings(manifest)
-        return finish_tokens(run.out, self._corpus.splits, manifest)
+        return finish_tokens(run.out, self.corpus.splits, manifest)
 
     def _packer(self, out: str) -> Packer:
         dtype = id_dtype(self._tokenizer.vocab_size)

@@ -2,12 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 
 from datakit import storage
 from datakit.errors import DatakitError, UsageError, printable
+from datakit.inspecting.origins import TITLES, Breakdown
 from datakit.inspecting.report import DecodedRow, OutputReport, shortened
 from datakit.shards.manifest import Manifest, TokenManifest
 from datakit.wording import counted
@@ -21,15 +22,15 @@ class _Share(NamedTuple):
     css_class: str
 
 
-def write_page(path: str, report: OutputReport, picture: list[DecodedRow], full: bool) -> None:
-    path = storage.normalize(path)
-    if os.path.isdir(path):
-        raise UsageError(f"--html {path} is a folder. Name a file, such as {storage.join(path, 'inspect.html')}.")
-    if os.path.isfile(path) and os.path.getsize(path) and not path.lower().endswith((".html", ".htm")):
-        raise UsageError(f"--html {path} would replace a file that is not a page. Name one that ends in .html.")
+def write_page(
+    path: str, report: OutputReport, picture: list[DecodedRow], breakdowns: list[Breakdown], full: bool
+) -> None:
+    """The page of an output. `picture` holds the rows that are drawn as stripes."""
     rows = [row for row in (*picture, *report.samples) if isinstance(row, DecodedRow)]
-    template = templates().get_template("page.html")
-    page = template.render(
+    _write(
+        path,
+        folder=report.folder,
+        breakdowns=breakdowns,
         report=report,
         manifest=report.manifest,
         has_labels=isinstance(report.manifest, TokenManifest) and report.manifest.labels,
@@ -39,6 +40,20 @@ def write_page(path: str, report: OutputReport, picture: list[DecodedRow], full:
         accounts=_accounts(report.manifest),
         shortened=lambda text: shortened(text, full),
     )
+
+
+def write_run_page(path: str, folder: str, breakdowns: list[Breakdown]) -> None:
+    """The page of a trainer's folder, which shows only what the model was trained on."""
+    _write(path, folder=folder, breakdowns=breakdowns, report=None)
+
+
+def _write(path: str, **values: Any) -> None:
+    path = storage.normalize(path)
+    if os.path.isdir(path):
+        raise UsageError(f"--html {path} is a folder. Name a file, such as {storage.join(path, 'inspect.html')}.")
+    if os.path.isfile(path) and os.path.getsize(path) and not path.lower().endswith((".html", ".htm")):
+        raise UsageError(f"--html {path} would replace a file that is not a page. Name one that ends in .html.")
+    page = templates().get_template("page.html").render(titles=TITLES, **values)
     try:
         storage.write_bytes(path, page.encode())
     except OSError as error:
@@ -71,6 +86,8 @@ def _percentage(part: float, whole: float) -> str:
 def _tiles(manifest: Manifest) -> list[tuple[str, str]]:
     """The headline figures, each with its caption."""
     captions = {"documents.kept": "documents kept", "documents.dropped": "documents dropped"}
+    if manifest.count("credentials.replaced"):
+        captions["credentials.replaced"] = "credentials replaced"
     if isinstance(manifest, TokenManifest):
         captions |= {"tokens.out": "tokens", "examples.total": "examples"}
     tiles = [(f"{manifest.count(name):,}", caption) for name, caption in captions.items()]

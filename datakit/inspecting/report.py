@@ -273,6 +273,3 @@ def shortened(text: str, full: bool) -> tuple[str, str, str]:
         whole_lines = left_out.count("\n") - 1
         return head + "\n", f"… {counted(whole_lines, 'line')} …", "\n" + tail
     return head, f" … {len(left_out):,} characters … ", tail
-
-
-View = Inspector  # moved

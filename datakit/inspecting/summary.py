@@ -151,9 +151,8 @@ def _document_lines(manifest: Manifest) -> list[SummaryLine]:
         lines.append(("dropped", f"{reasons} (listed in {DROPPED})"))
     if manifest.count("credentials.replaced"):
         holders = counted(manifest.count("credentials.documents"), "document")
-        lines.append(
-            ("secrets", f"{counted(manifest.count('credentials.replaced'), 'credential')} replaced in {holders}")
-        )
+        replaced = counted(manifest.count("credentials.replaced"), "credential")
+        lines.append(("secrets", f"{replaced} replaced in {holders}"))
     if manifest.count("documents.redacted"):
         secrets = ", ".join(f"{count:,} {kind}" for kind, count in manifest.counts.get("redacted", {}).items())
         lines.append(("redacted", f"{secrets} in {counted(manifest.count('documents.redacted'), 'document')}"))
@@ -173,7 +172,7 @@ def _token_lines(manifest: TokenManifest) -> list[SummaryLine]:
         lines.append(
             (
                 "draws",
-                f"{manifest.draws} copies of train, one for each epoch; the examples, tokens and rows are those of all",
+                f"{manifest.draws} copies of train; examples, tokens and rows count all of them",
             )
         )
     if "trained" in manifest.counts.get("tokens", {}):

@@ -1,11 +1,13 @@
 """A report in the terminal. All of the data passes through `printable`, and none is read as markup."""
 
 import math
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.text import Text
 
 from datakit.errors import printable
+from datakit.inspecting.origins import TITLES, Breakdown
 from datakit.inspecting.report import DecodedRow, DocumentRow, DroppedSamples, Histogram, OutputReport, shortened
 from datakit.inspecting.rows import TextPart
 from datakit.shards.manifest import TokenManifest
@@ -14,6 +16,7 @@ from datakit.wording import aligned, counted, one_line
 _STYLES = {"sentinel": "bold magenta", "middle": "black on green", "joined": "green", "text": "", "untrained": "dim"}
 _LEGEND = {"sentinel": "sentinel", "middle": "middle", "joined": "prefix and middle, with no sentinel between"}
 _BAR_WIDTH = 40
+_SHORT_BAR_WIDTH = 20
 _DETAIL_WIDTH = 80
 
 
@@ -35,6 +38,12 @@ def show_report(report: OutputReport, full: bool) -> None:
         screen.show_legend({part.look for row in rows for example in row.examples for part in example.parts})
 
 
+def show_breakdowns(breakdowns: Iterable[Breakdown]) -> None:
+    screen = _Screen(full=False, has_labels=False)
+    for breakdown in breakdowns:
+        screen.show_breakdown(breakdown)
+
+
 class _Screen:
     def __init__(self, full: bool, has_labels: bool) -> None:
         self._console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
@@ -48,11 +57,25 @@ class _Screen:
         most = max(each.count for each in histogram.bins)
         label_width = max(len(each.label) for each in histogram.bins)
         count_width = len(f"{most:,}")
-        block = "█" if self._console.encoding.startswith("utf") else "#"
         for each in histogram.bins:
-            bar = block * math.ceil(_BAR_WIDTH * each.count / max(most, 1))
+            bar = self._bar(each.count / max(most, 1), _BAR_WIDTH)
             figures = f"  {each.label:>{label_width}}  {each.count:>{count_width},} "
             self._console.print(Text.assemble(figures, (bar, "cyan")))
+
+    def show_breakdown(self, breakdown: Breakdown) -> None:
+        """The names come last, since they can be of any length."""
+        bars = breakdown.bars()
+        sizes = [size for _, _, size in bars]
+        whole = sum(sizes)
+        largest = max(sizes, default=0) or 1
+        self._heading(f"{whole:,} {breakdown.unit} {TITLES[breakdown.by]}")
+        width = max(len(f"{whole:,}"), len(breakdown.unit))
+        self._console.print(Text(f"  {breakdown.unit:>{width}}   share   documents", "dim"))
+        for name, documents, size in bars:
+            count = "" if documents is None else f"{documents:,}"
+            figures = f"  {size:>{width},}  {size / max(whole, 1):>6.1%}  {count:>10} "
+            bar = self._bar(size / largest, _SHORT_BAR_WIDTH).ljust(_SHORT_BAR_WIDTH)
+            self._console.print(Text.assemble(figures, (bar, "cyan"), " ", one_line(name)))
 
     def show_dropped(self, reason: str, dropped: DroppedSamples) -> None:
         self._heading(f"Dropped as {reason}: {dropped.count:,}")
@@ -86,11 +109,15 @@ class _Screen:
         elif self._has_labels:
             self._console.print("\n[[ and ]] enclose the tokens that are trained on.")
 
+    def _bar(self, share: float, width: int) -> str:
+        block = "█" if self._console.encoding.startswith("utf") else "#"
+        return block * math.ceil(share * width)
+
     def _heading(self, text: str) -> None:
         self._console.print(Text("\n" + one_line(text), "bold"))
 
     def _show_parts(self, parts: list[TextPart]) -> None:
-        """Behind a margin, so that no line of the data can pass for one of ours."""
+        """Each line gets a margin, so that no line of the data can be mistaken for one of ours."""
         text = Text()
         in_brackets = False
         for part in parts:

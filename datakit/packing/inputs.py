@@ -203,8 +203,8 @@ def _check_draws(outputs: list[TokenOutput]) -> None:
         if first.manifest.draws != second.manifest.draws:
             raise DatakitError(
                 f"{first.folder} has {counted(first.manifest.draws, 'draw')} and {second.folder} has "
-                f"{second.manifest.draws}, so some draws would lack an input. Pack them separately, and mix them in the "
-                "Loader or with a trainer's --data."
+                f"{second.manifest.draws}, so some draws would lack an input. Pack them separately, and mix them in "
+                "the Loader or with a trainer's --data."
             )
 
 

@@ -7,7 +7,7 @@ A trainer's folder has no manifest, and there the list is whatever `documents/` 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 import pyarrow as pa
@@ -125,6 +125,11 @@ class Total:
     bytes: int = 0
     tokens: int = 0
 
+    def add(self, documents: SupportsInt, bytes: SupportsInt, tokens: SupportsInt) -> None:
+        self.documents += int(documents)
+        self.bytes += int(bytes)
+        self.tokens += int(tokens)
+
 
 def totals(folder: str, column: str, split: str | None = None) -> dict[str | None, Total]:
     """The listed documents of one split, or of all, summed by the values of a column. None stands for unknown."""
@@ -133,19 +138,16 @@ def totals(folder: str, column: str, split: str | None = None) -> dict[str | Non
         encoded = batch[column].dictionary_encode(null_encoding="encode")
         groups = to_numpy(encoded.indices)
         counts = np.bincount(groups).tolist()
-        sizes = np.bincount(groups, to_numpy(batch["bytes"])).tolist()
-        tokens = np.bincount(groups, tokens_of(batch)).tolist()
+        sizes = np.bincount(groups, numbers(batch, "bytes")).tolist()
+        tokens = np.bincount(groups, numbers(batch, "tokens")).tolist()
         for group, value in enumerate(encoded.dictionary.to_pylist()):
-            total = sums.setdefault(value, Total())
-            total.documents += counts[group]
-            total.bytes += int(sizes[group])
-            total.tokens += int(tokens[group])
+            sums.setdefault(value, Total()).add(counts[group], sizes[group], tokens[group])
     return sums
 
 
-def tokens_of(batch: pa.RecordBatch) -> NDArray[Any]:
-    """The column `tokens`, or zeros in a list that `clean` wrote."""
-    return np.zeros(len(batch), np.int64) if batch["tokens"].null_count else to_numpy(batch["tokens"])
+def numbers(batch: pa.RecordBatch, column: str) -> NDArray[Any]:
+    """The column `bytes` or `tokens`. The tokens of a list that `clean` wrote count as 0."""
+    return np.zeros(len(batch), np.int64) if batch[column].null_count else to_numpy(batch[column])
 
 
 def _file_name(name: str) -> str:

@@ -1,0 +1,112 @@
+"""Where the tokens of an output or of a training run came from: by repository, language, license or file."""
+
+import heapq
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from datakit.errors import DatakitError, suggest
+from datakit.shards import document_list
+from datakit.shards.document_list import Total
+from datakit.shards.output import DOCUMENTS, is_training_run, open_output
+
+TITLES = {
+    "repository": "by repository",
+    "language": "by language",
+    "license": "by license",
+    "file": "in the largest files",
+}
+
+
+class Origin(msgspec.Struct):
+    """One repository, language, license or file."""
+
+    name: str | None  # None where it is not known.
+    documents: int
+    bytes: int
+    tokens: int
+
+
+class Breakdown(msgspec.Struct):
+    by: str
+    unit: str  # What the groups are sorted and drawn by: "tokens", or "bytes" for an output of `clean`.
+    total: Total  # Of the listed documents.
+    groups: list[Origin]  # The largest first.
+    others: Total  # The groups that were left out, together.
+    unlisted_tokens: int  # Those that `pack` took from outputs of datakit 0.1, which have no list.
+
+    def bars(self) -> list[tuple[str, int | None, int]]:
+        """Each bar's label, number of documents and size. The sizes add up to the whole."""
+        bars: list[tuple[str, int | None, int]] = [
+            (group.name or "(unknown)", group.documents, getattr(group, self.unit)) for group in self.groups
+        ]
+        if self.others.documents:
+            bars.append(("(all others)", self.others.documents, getattr(self.others, self.unit)))
+        if self.unlisted_tokens:
+            bars.append(("(made by datakit 0.1, with no list)", None, self.unlisted_tokens))
+        return bars
+
+
+class Origins:
+    """The list of documents of an output or a trainer's folder, or that of one split."""
+
+    def __init__(self, folder: str, split: str | None = None) -> None:
+        self._folder = folder
+        self._split = split
+        self._unit = "tokens"
+        self._tokens = 0  # In one draw of the shards. A trainer's folder has none.
+        if not is_training_run(folder):
+            output = open_output(folder)
+            shards = output.shards(split) if split else output.manifest.shards
+            self._tokens = sum(shard.tokens for shard in shards if shard.draw == 0)
+            if output.manifest.kind == "documents":
+                self._unit = "bytes"
+        elif split:
+            known = [name for name in document_list.totals(folder, "split") if name]
+            if known and split not in known:
+                raise DatakitError(f'{folder}: was not trained on a split "{split}". {suggest(split, known)}')
+        self.has_list = bool(document_list.files(folder))
+
+    def breakdown(self, by: str, most: int | None) -> Breakdown:
+        """The `most` largest groups, or all of them."""
+        if not self.has_list:
+            raise DatakitError(
+                f"{self._folder}: has no {DOCUMENTS}/, since datakit 0.1 did not list the documents. "
+                "Make the data again to get that list."
+            )
+        total = Total()
+        found = self._files(most, total) if by == "file" else self._groups(by, total)
+        if most is None:
+            groups = sorted(found, key=self._rank)
+        else:
+            groups = heapq.nsmallest(most, found, key=self._rank)
+        others = Total(
+            documents=total.documents - sum(group.documents for group in groups),
+            bytes=total.bytes - sum(group.bytes for group in groups),
+            tokens=total.tokens - sum(group.tokens for group in groups),
+        )
+        return Breakdown(by, self._unit, total, groups, others, max(self._tokens - total.tokens, 0))
+
+    def _rank(self, origin: Origin) -> tuple[int, str]:
+        return -getattr(origin, self._unit), origin.name or ""
+
+    def _groups(self, column: str, total: Total) -> Iterator[Origin]:
+        """Each value of the column. All documents are added to `total`."""
+        for name, own in document_list.totals(self._folder, column, self._split).items():
+            total.add(own.documents, own.bytes, own.tokens)
+            yield Origin(name, own.documents, own.bytes, own.tokens)
+
+    def _files(self, most: int | None, total: Total) -> Iterator[Origin]:
+        """The `most` largest files of each batch of the list. All documents are added to `total`."""
+        columns = ["source", "repository", "path", "bytes", "tokens"]
+        for batch in document_list.read(self._folder, columns, self._split):
+            sizes = document_list.numbers(batch, "bytes")
+            tokens = document_list.numbers(batch, "tokens")
+            total.add(len(batch), sizes.sum(), tokens.sum())
+            largest = np.argsort(-document_list.numbers(batch, self._unit), kind="stable")[:most]
+            for i in largest.tolist():
+                path = batch["path"][i].as_py()
+                repository = batch["repository"][i].as_py()
+                name = f"{repository}/{path}" if path and repository else path or batch["source"][i].as_py()
+                yield Origin(name, 1, int(sizes[i]), int(tokens[i]))
