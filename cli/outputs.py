@@ -112,7 +112,9 @@ def _show_origins(folder: str, by: str | None, split: str | None, full: bool, as
     if as_json:
         most = _GROUPS_IN_JSON
     origins = Origins(folder, split)
-    breakdowns = {group: origins.breakdown(group, None if full else most) for group in ([by] if by else get_args(_Group))}
+    breakdowns = {
+        group: origins.breakdown(group, None if full else most) for group in ([by] if by else get_args(_Group))
+    }
     if html is not None:
         from datakit.inspecting.page import write_run_page
 

@@ -12,7 +12,7 @@ from datakit.errors import UsageError
 from datakit.kinds.settings import EXAMPLES_OUT, PACKED_OUT
 from datakit.packing.inputs import PackInputs
 from datakit.packing.rounds import Packer
-from datakit.runtime.identity import Identity
+from datakit.runtime.outputs import Identity
 from datakit.runtime.run import Run, run_job
 from datakit.settings import as_keywords, parse, recorded
 from datakit.shards import ledger

@@ -30,7 +30,7 @@ from datakit.kinds.base import Kind, Maker
 from datakit.kinds.settings import MakingSettings
 from datakit.kinds.table import kind_class
 from datakit.packing.rounds import Packer, WrittenShards
-from datakit.runtime.identity import Identity
+from datakit.runtime.outputs import Identity
 from datakit.runtime.run import Run, run_job
 from datakit.runtime.tasks import Task
 from datakit.settings import as_keywords, recorded

@@ -77,10 +77,7 @@ class Origins:
             )
         total = Total()
         found = self._files(most, total) if by == "file" else self._groups(by, total)
-        if most is None:
-            groups = sorted(found, key=self._rank)
-        else:
-            groups = heapq.nsmallest(most, found, key=self._rank)
+        groups = sorted(found, key=self._rank) if most is None else heapq.nsmallest(most, found, key=self._rank)
         others = Total(
             documents=total.documents - sum(group.documents for group in groups),
             bytes=total.bytes - sum(group.bytes for group in groups),

@@ -12,7 +12,7 @@ import xxhash
 from datakit import storage
 from datakit.errors import DatakitError
 from datakit.packing.rows import StoredShard, lengths_of
-from datakit.runtime.identity import saved_identity
+from datakit.runtime.outputs import saved_identity
 from datakit.runtime.run import Run
 from datakit.runtime.tasks import Task
 from datakit.shards import document_list, ledger

@@ -4,10 +4,9 @@ import json
 import random
 from pathlib import Path
 
-from click.testing import CliRunner
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from datakit.cli.group import commands
+from tests.outputs import invoke
 
 # What a page or a terminal would obey.
 MARKUP = '</pre></span><script>document.title="ran"</script><img src="missing.png"> &amp; {{ 7 * 7 }} [bold]x[/bold]'
@@ -18,7 +17,7 @@ ODD_NAME = 'a"><marquee>\x1b[31m\nname.py'
 def command(*words, status=0, env=None):
     """What `datakit WORDS` prints, run in this process: stdout, or stderr if it is to fail."""
     plain = {"FORCE_COLOR": None, "NO_COLOR": None, "TTY_COMPATIBLE": None, "TERM": "xterm"}
-    result = CliRunner().invoke(commands, list(map(str, words)), env=plain | (env or {}), catch_exceptions=False)
+    result = invoke(*words, env=plain | (env or {}))
     assert result.exit_code == status, result.output
     return result.stderr if status else result.stdout
 

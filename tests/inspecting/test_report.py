@@ -216,9 +216,3 @@ def test_repository_examples(made, tmp_path, format):
     assert sum(example["infilled"] for example in examples) == report["counts"]["examples"]["infilled"] > 0
     for part in (part for example in examples for part in example["parts"] if part["role"] == "middle"):
         assert any(part["text"] in text for text in code.values())
-
-
-def test_the_summary_counts_redacted_secrets(tmp_path):
-    source = support.write_files(tmp_path / "source", {"a.py": 'key = "ghp_' + "aB3dE9xQ7" * 4 + '"\n'})
-    datakit.clean(source, redact=True, dedup="none", out=tmp_path / "out", workers=1)
-    assert "\nredacted   1 " in command("inspect", tmp_path / "out")

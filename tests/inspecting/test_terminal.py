@@ -6,7 +6,7 @@ import sys
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datakit.inspecting.shortening import shortened
+from datakit.inspecting.report import shortened
 from tests.inspecting import support
 from tests.inspecting.support import command, inspected
 
@@ -45,7 +45,7 @@ def test_the_default_folder_on_an_ascii_terminal(made, tmp_path):
     (tmp_path / "datakit-out").mkdir()
     (tmp_path / "datakit-out/examples").symlink_to(made / "examples")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONIOENCODING": "ascii"}, "capture_output": True, "text": True}
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "datakit.cli", "inspect"], **options)
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "datakit", "inspect"], **options)
     assert done.returncode == 0, done.stderr
     assert r"gr\xf6\xdfe" in done.stdout and "####" in done.stdout
     assert not re.search(r"\| +(pandas|torch|polars)$", done.stderr, re.MULTILINE)  # Each would slow its start.

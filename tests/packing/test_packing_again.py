@@ -96,13 +96,13 @@ def test_a_mix_with_chats_keeps_their_template(command, order):
     assert datakit.verify("mix", source=True)["documents"] == 25 + 19
 
 
-def test_a_mix_of_two_templates_warns_and_keeps_the_first(caplog):
+def test_a_mix_of_two_templates_is_refused():
     make_chats("first")
     settings = {"tokenizer": small.folder("gpt2"), "chat_template": "# " + TEMPLATE, "workers": 1}
     datakit.tokenize("chats.jsonl", chat=True, out="second", **settings)
-    pack("first", "second", out="mix")
-    assert "different templates" in caplog.text
-    assert json.loads(Path("mix/tokenizer/tokenizer_config.json").read_text())["chat_template"] == TEMPLATE
+    with pytest.raises(datakit.DatakitError, match="second: its chats have another template"):
+        pack("first", "second", out="mix")
+    assert not Path("mix").exists()
 
 
 def test_sentinels_that_only_one_input_made_special_stay_so():

@@ -1,4 +1,4 @@
-"""A run that keeps little says so, with the main reason and its flag."""
+"""What a run says at its end."""
 
 import ast
 import re
@@ -7,14 +7,18 @@ from pathlib import Path
 
 import pytest
 
+import datakit
 from datakit import documents
 from datakit.commands.settings import CleanCommand
 from datakit.filters import strict
-from datakit.inspecting.drops import WAYS_OUT, drop_warning
+from datakit.inspecting.summary import WAYS_OUT, drop_warning, summary
 from datakit.kinds.settings import InfillCommand, TokenizeCommand
 from datakit.settings import fields, flag
 from datakit.shards.manifest import Manifest
-from tests.outputs import command, jsonl
+from datakit.shards.output import open_tokens
+from tests import tokenizers as small
+from tests.inspecting.support import command, python_files, write_files
+from tests.outputs import jsonl
 
 ROOT = Path(__file__).parents[2]
 
@@ -72,12 +76,42 @@ def test_the_ways_out_name_real_flags():
     assert named - set(map(flag, fields([InfillCommand, TokenizeCommand, CleanCommand]))) == set()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tokenize", "clean"])
-def test_a_command_warns_once_and_ends_its_summary_with_the_warning(tmp_path, name):
+def test_a_warning_is_given_once_by_each_run_and_kept_for_inspect(tmp_path, caplog, name):
     source = jsonl(tmp_path / "in.jsonl", ["short", "also short"])
-    tokenizer = ["--tokenizer", ROOT / "tests/fixtures/released/inputs/byte-level"] if name == "tokenize" else []
-    done = command(name, source, "--min-chars", 50, "--out", tmp_path / "out", *tokenizer)
+    tokenizer = ["--tokenizer", small.folder("gpt2")] if name == "tokenize" else []
     warning = "No document was kept, so the output is empty. The main reason is too_few_chars (2). Lower --min-chars."
-    assert done.stdout.splitlines()[-1].split(maxsplit=1) == ["warning", warning]
-    assert done.stderr == f"warning: {warning}\n"
+    for _ in ("new", "up to date"):
+        caplog.clear()
+        printed = command(name, source, "--min-chars", 50, "--out", tmp_path / "out", "--workers", 1, *tokenizer)
+        assert [record.message for record in caplog.records if record.levelname == "WARNING"] == [warning]
+        assert "2 read = 0 kept" in printed and warning not in printed
+    assert warning in command("inspect", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({}, "cannot send the format codegen"),
+        ({"format": "starcoder", "repo_level": True}, "does not send the --repo-level layout"),
+        ({"format": "starcoder"}, None),
+    ],
+)
+def test_the_summary_tells_of_a_format_that_the_server_cannot_send(flags, words, tmp_path):
+    source = write_files(tmp_path / "code", python_files(3))
+    datakit.infill(source, lang="python", tokenizer=small.folder("gpt2"), out=tmp_path / "out", workers=1, **flags)
+    lines = summary("out", open_tokens(str(tmp_path / "out")).manifest).splitlines()
+    found = [line for line in lines if "--preset editor" in line]
+    assert [words in line for line in found] == ([True] if words else [])
+
+
+def test_replaced_credentials_are_counted_once_and_shown_everywhere(tmp_path):
+    keys = [f'key = "ghp_{letter}B3dE9xQ7{"aB3dE9xQ7" * 3}"\n' for letter in "abc"]
+    source = write_files(tmp_path / "source", {"a.py": keys[0] + keys[1], "b.py": keys[2], "c.py": "x = 1\n"})
+    made = datakit.infill(source, tokenizer=small.folder("gpt2"), draws=2, out=tmp_path / "out", workers=1)
+    packed = datakit.pack(tmp_path / "out", out=tmp_path / "packed", workers=1)
+    assert made["counts"]["credentials"] == packed["counts"]["credentials"] == {"replaced": 3, "documents": 2}
+    assert "3 credentials replaced in 2 documents" in command(
+        "inspect", tmp_path / "packed", "--html", tmp_path / "a.html"
+    )
+    assert "<b>3</b>credentials replaced" in (tmp_path / "a.html").read_text()
