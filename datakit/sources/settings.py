@@ -21,6 +21,9 @@ class SourceSettings:
     changed_since: str | None = option(None, "Keep the files that were added or changed since this Git revision.")
     column: str | None = option(None, "The column that holds the text. Default: content, text or code.")
     chat: bool = option(False, "Read chats, in OpenAI's, ShareGPT's or Alpaca's layout, or as prompt and completion.")
+    template_columns: tuple[str, ...] = option(
+        (), "Columns to give to the chat template as variables. Default: all that the template reads."
+    )
     split: tuple[str, ...] = option((), "Read only these splits of the sources. Default: all.")
     text_by: Literal["file", "line", "paragraph"] = option("file", "What one document of a plain text file is.")
     quoting: Literal["double", "none"] = option("double", "In CSV and TSV, whether a field may be in double quotes.")
