@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from datakit.errors import UsageError
-from datakit.infilling.prompts import Prompter
-from datakit.infilling.requests import Snippet
-from datakit.shards.names import MANIFEST
+from datakit.examples.editor.requests import Snippet
+from datakit.examples.prompts import Prompter
+from datakit.shards.output import MANIFEST
 from datakit.tokenization.objects import object_stamp, tokenizer_name
 
 

@@ -1,1 +1,3 @@
-"""Pieces, span choice, formats, the assembly of examples, and prompts."""
+"""Moved."""
+# ruff: noqa
+

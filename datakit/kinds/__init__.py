@@ -1,1 +1,3 @@
-"""The kinds of example: how each is made, undone and shown."""
+"""Moved."""
+# ruff: noqa
+

@@ -6,9 +6,9 @@ import pytest
 
 import datakit
 from datakit.errors import UsageError
-from datakit.infilling.prompts import Prompter
+from datakit.examples.prompts import Prompter
 from tests import tokenizers as small
-from tests.infilling.support import Speller, run
+from tests.examples.support import Speller, run
 from tests.outputs import examples
 
 TEXTS = [f"f{n}( é<|endoftext|>\n  </s>)" for n in range(8)]

@@ -6,7 +6,7 @@ import pytest
 import datakit
 from datakit.shards.files import write_shard
 from tests import tokenizers as small
-from tests.kinds.editor.support import write_files
+from tests.examples.editor.support import write_files
 from tests.outputs import command, edit_manifest, flip_a_bit, jsonl
 from tests.runtime.running import snapshot
 
@@ -41,8 +41,8 @@ def set_id(place, value):
 
 
 DAMAGE = {
-    "flipped byte": (lambda out: flip_a_bit(out / SHARD), f"{SHARD}: its checksum"),
-    "truncated": (lambda out: (out / SHARD).write_bytes((out / SHARD).read_bytes()[:-8]), f"{SHARD}: has .* bytes"),
+    "flipped byte": (lambda out: flip_a_bit(out / SHARD), f"{SHARD}: .*its checksum"),
+    "truncated": (lambda out: (out / SHARD).write_bytes((out / SHARD).read_bytes()[:-8]), f"{SHARD}: .*has .* bytes"),
     "missing": (lambda out: (out / SHARD).unlink(), f"{SHARD}: this shard is missing"),
     "stray": (lambda out: shutil.copy(out / SHARD, out / "train/data-00009.arrow"), "data-00009.arrow: .* not list"),
     "id": (set_id(0, 5000), f"{SHARD}: it has the id 5000"),
