@@ -2,15 +2,15 @@
 
 import dataclasses
 import os
-from importlib import import_module
 from typing import Any
 
 import msgspec
 
 from datakit import storage
 from datakit.errors import DatakitError, UsageError
-from datakit.exporting.folder import Record, write_export
+from datakit.exporting.formats import EXPORT_FORMATS, check_shards
 from datakit.exporting.settings import ExportSettings
+from datakit.exporting.writing import ExportRecord, write_export
 from datakit.settings import parse
 from datakit.shards.output import Output, open_output
 from datakit.sources.corpus import path_list
@@ -40,17 +40,15 @@ def export(folder: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:
 
 
 def _export_data(folder: str, out: str, to: str, overwrite: bool) -> dict[str, Any]:
-    # A format is a module with the `KINDS` of output that it takes, and a `plan` of the files that it writes.
-    format = import_module(f"datakit.exporting.{to}")
-    output = open_output(folder, format.KINDS)
+    format = EXPORT_FORMATS[to]
+    output = open_output(folder, format.kinds)
     output.check_sums()
     output = _without_empty_shards(output)
-    plan = format.plan(output)
-    names = [file.name for file in plan.data + plan.entries]
+    plan = format.plan(output)._replace(check=lambda: check_shards(output))
     fingerprints = [output.fingerprint(split) for split in output.splits]
-    write_export(out, plan, Record(to, fingerprints, dict.fromkeys(names)), overwrite)
+    write_export(out, plan, ExportRecord(to, fingerprints), overwrite)
     splits = {split: _counts(output, split, to) for split in output.splits}
-    return {"out": out, "to": to, "splits": splits, "files": names}
+    return {"out": out, "to": to, "splits": splits, "files": plan.names}
 
 
 def _without_empty_shards(output: Output) -> Output:

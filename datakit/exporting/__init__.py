@@ -1,1 +1,1 @@
-"""Shards rewritten for other training stacks."""
+"""Shards and models, rewritten in the formats of other tools."""

@@ -1,4 +1,8 @@
-"""The dataset card of a Parquet export. It is for publishing, so it names none of the user's folders."""
+"""The dataset card of a Parquet export.
+
+It is meant to be published, so it names no file, folder or repository of the user's. That includes the tokenizer,
+whose name may be a local folder or a private repository on the hub.
+"""
 
 import json
 import re
@@ -6,6 +10,7 @@ from typing import Any
 
 from datakit.errors import printable
 from datakit.shards.manifest import Manifest, TokenManifest
+from datakit.wording import counted
 
 _TITLES = {"documents": "Cleaned documents", "examples": "Tokenized examples", "packed": "Packed rows of tokens"}
 _MEANINGS = {
@@ -16,6 +21,8 @@ _MEANINGS = {
         "path": "its path within its repository, if known",
         "repository": "that repository, if known",
         "language": "its programming language, if known",
+        "commit": "the commit that it was read at, if known",
+        "license": "its license, if known",
     },
     "examples": {
         "input_ids": "one example",
@@ -31,12 +38,12 @@ _MEANINGS = {
 }
 _LABELS = {"labels": "the id where it is trained on, else -100; not shifted"}
 _OTHER_COLUMN = "as it was in the input"
-# Those that name no file.
+# The settings whose values name no file.
 _SHOWN_SETTINGS = (
     *("lang", "filters", "dedup", "ngram", "permutations", "threshold", "redact"),
     *("rate", "spans", "spm_rate", "overflow", "strategy", "valid_fraction", "seed"),
 )
-HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # moved
 
 
 def dataset_card(manifest: Manifest, split_rows: dict[str, int], columns: list[str]) -> str:
@@ -46,7 +53,7 @@ def dataset_card(manifest: Manifest, split_rows: dict[str, int], columns: list[s
     lines += ["", "## Columns", "", *_columns(manifest, columns)]
     lines += ["", "## How it was made", "", "With datakit:", ""]
     for name, value in _facts(manifest).items():
-        # Indented as a block of code, in which Markdown obeys nothing.
+        # Indented as a block of code, so that no value is read as Markdown.
         lines.append(f"    {name}: {printable(json.dumps(value, ensure_ascii=False))}")
     return "\n".join(lines) + "\n"
 
@@ -65,12 +72,14 @@ def _columns(manifest: Manifest, columns: list[str]) -> list[str]:
     if isinstance(manifest, TokenManifest):
         meanings = meanings | _LABELS
         remarks = ["", f"A row has at most {manifest.seq_len:,} ids. The tokenizer is in `tokenizer/`."]
+    if manifest.kind == "packed":
+        remarks += ["When you train, use `seq_lengths` to keep the examples of a row from attending to each other."]
     rows = [f"| {_as_code(name)} | {meanings.get(name, _OTHER_COLUMN)} |" for name in columns]
     return ["| column | meaning |", "|---|---|", *rows, *remarks]
 
 
 def _as_code(name: str) -> str:
-    """A user's name for a table's cell. Unless it is a plain one, each character is a reference, so none is markup."""
+    """A column's name for a table's cell. An unusual one is written as HTML entities, so that none of it is markup."""
     if re.fullmatch(r"[\w.-]+", name):
         return f"`{name}`"
     return "<code>" + "".join(f"&#{ord(character)};" for character in printable(name)) + "</code>"
@@ -93,15 +102,9 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
     if manifest.draws > 1:
         facts["draws"] = manifest.draws
     if settings.get("decontaminate"):
-        facts["decontaminate"] = [_last_name(file) for file in settings["decontaminate"]]
+        facts["decontaminated_against"] = counted(len(settings["decontaminate"]), "benchmark")
     if isinstance(manifest, TokenManifest):
-        tokenizer = manifest.tokenizer.name
-        facts["tokenizer"] = tokenizer if HUB_NAME.fullmatch(tokenizer) else _last_name(tokenizer)
+        facts["vocab_size"] = manifest.tokenizer.vocab_size
         if manifest.formats:
             facts["formats"] = [format["name"] for format in manifest.formats]
     return facts | manifest.counts
-
-
-def _last_name(path: str) -> str:
-    """Without its folders, and without a URL's query, which may hold a signature."""
-    return path.partition("?")[0].rstrip("/").rpartition("/")[2]

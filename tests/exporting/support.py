@@ -8,7 +8,7 @@ from tests.loading.support import write_output
 SEQ_LEN = 24
 
 
-def known_output(folder, kind="packed", labels=False, vocab_size=1000, seed=0):
+def known_output(folder, kind="examples", labels=False, vocab_size=1000, seed=0):
     """The folder, and for each split its rows: lists of examples, each `(ids, labels)`."""
     draw = random.Random(seed)
 

@@ -5,10 +5,10 @@ import itertools
 import msgspec
 import pyarrow as pa
 
+from datakit.shards.examples import id_dtype, shard_schema
 from datakit.shards.files import shard_file, write_shard
 from datakit.shards.manifest import TokenManifest
 from datakit.shards.output import write_manifest
-from datakit.shards.schema import id_dtype, shard_schema
 
 
 def write_output(folder, splits, seq_len, *, kind="packed", labels=False, shard_rows=16, batch_rows=5, **tokenizer):

@@ -12,7 +12,7 @@ from datakit.errors import UsageError
 from tests.cleaning.support import code, snapshot
 from tests.exporting.support import known_output
 from tests.loading.support import write_output
-from tests.outputs import command, jsonl
+from tests.outputs import flip_a_bit, invoke, jsonl
 from tests.runtime.launcher import launcher
 from tests.runtime.test_object_storage import s3  # noqa: F401
 
@@ -24,15 +24,9 @@ def folder(tmp_path):
     return known_output(tmp_path / "in")[0]
 
 
-def damage(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
-
-
 def test_the_command(folder, tmp_path):
-    done = command("export", folder, "--to", "padded", "--out", tmp_path / "out")
-    assert done.returncode == 0, done.stderr
+    done = invoke("export", folder, "--to", "padded", "--out", tmp_path / "out")
+    assert done.exit_code == 0, done.stderr
     shards = json.loads((folder / "manifest.json").read_text())["shards"]
     assert f"held-out  5 rows, {shards[-1]['examples']} examples, {shards[-1]['tokens']} tokens\n" in done.stdout
 
@@ -42,7 +36,7 @@ def test_a_folder_with_other_files_is_refused(folder, tmp_path, name):
     path = tmp_path / "out" / name
     path.parent.mkdir(parents=True)
     path.write_text("mine")
-    with pytest.raises(DatakitError, match="holds files that no export wrote"):
+    with pytest.raises(DatakitError, match="holds files that datakit did not write"):
         datakit.export(folder, to="parquet", out=tmp_path / "out", overwrite=True)
     with pytest.raises(DatakitError, match="is a file"):
         datakit.export(folder, to="parquet", out=path, overwrite=True)
@@ -51,7 +45,7 @@ def test_a_folder_with_other_files_is_refused(folder, tmp_path, name):
 
 def test_the_input_is_no_place_for_the_export(folder):
     before = snapshot(folder)
-    with pytest.raises(DatakitError, match="holds files that no export wrote"):
+    with pytest.raises(DatakitError, match="holds files that datakit did not write"):
         datakit.export(folder, to="padded", out=folder, overwrite=True)
     assert snapshot(folder) == before
 
@@ -67,7 +61,7 @@ def test_only_overwrite_replaces_an_export_and_only_its_own_files(folder, tmp_pa
         datakit.export(folder, to="megatron", out=out)
     with pytest.raises(DatakitError, match="an export of other data"):
         datakit.export(known_output(tmp_path / "other", seed=1)[0], to="padded", out=out)
-    with pytest.raises(DatakitError, match=r"no export wrote \(README.md\)"):
+    with pytest.raises(DatakitError, match=r"did not write for this command \(README.md\)"):
         datakit.export(folder, to="parquet", out=out, overwrite=True)
     assert (snapshot(out), (out / "dataset_dict.json").stat().st_mtime_ns) == (before, written)
 
@@ -82,21 +76,24 @@ def test_only_overwrite_replaces_an_export_and_only_its_own_files(folder, tmp_pa
 @pytest.mark.parametrize("to", ENTRIES)
 def test_a_damaged_shard_leaves_nothing_and_costs_no_earlier_export(folder, tmp_path, to):
     datakit.export(folder, to=to, out=tmp_path / "earlier")
+    datakit.export(folder, to=to, out=f"memory://earlier-{to}")
     before = snapshot(tmp_path / "earlier")
-    damage(folder / "train/data-00002.arrow")
-    for out in (tmp_path / "new/out", tmp_path / "earlier", f"memory://damaged-{to}"):
-        with pytest.raises(DatakitError, match=r"data-00002\.arrow: its checksum differs"):
+    flip_a_bit(folder / "train/data-00002.arrow")
+    for out in (tmp_path / "new/out", tmp_path / "earlier", f"memory://damaged-{to}", f"memory://earlier-{to}"):
+        with pytest.raises(DatakitError, match=r"data-00002\.arrow: .*its checksum differs"):
             datakit.export(folder, to=to, out=out, overwrite=True)
     assert not (tmp_path / "new").exists()
     assert not fsspec.filesystem("memory").find(f"/damaged-{to}")
     assert snapshot(tmp_path / "earlier") == before
+    remote = fsspec.filesystem("memory").cat(f"/earlier-{to}", recursive=True, on_error="omit")
+    assert {name.removeprefix(f"/earlier-{to}/"): data for name, data in remote.items()} == before
 
 
 def test_cleaned_documents_are_checked_and_are_not_tokens(tmp_path):
     datakit.clean(jsonl(tmp_path / "a.jsonl", [code(0)]), out=tmp_path / "in", dedup="none")
     with pytest.raises(DatakitError, match="Run `datakit infill` or `datakit tokenize` on it first"):
         datakit.export(tmp_path / "in", to="megatron", out=tmp_path / "out")
-    damage(tmp_path / "in/train/data-00000.parquet")
+    flip_a_bit(tmp_path / "in/train/data-00000.parquet")
     with pytest.raises(DatakitError, match="its checksum differs"):
         datakit.export(tmp_path / "in", to="parquet", out=tmp_path / "out")
 
