@@ -12,9 +12,9 @@ import datakit
 from datakit import storage
 from datakit.commands.settings import VerifySettings
 from datakit.errors import UsageError, log_only_errors, printable
+from datakit.examples.settings import EXAMPLES_OUT, PACKED_OUT
 from datakit.exporting.settings import ExportSettings
 from datakit.flags import AsJson, given, with_settings
-from datakit.kinds.settings import EXAMPLES_OUT, PACKED_OUT
 from datakit.wording import aligned, counted
 
 _SAMPLES_IN_TERMINAL = 2

@@ -5,8 +5,7 @@ from typing import Any
 
 from datakit.commands.pipeline import make_examples
 from datakit.errors import UsageError
-from datakit.infilling.settings import with_implied
-from datakit.kinds.settings import InfillCommand
+from datakit.examples.settings import InfillCommand, with_implied
 from datakit.settings import build, resolve
 from datakit.sources.corpus import Paths
 from datakit.tokenization.objects import with_tokenizer_name

@@ -9,7 +9,7 @@ from typing import Any
 from datakit import storage
 from datakit.commands.settings import PackCommand
 from datakit.errors import UsageError
-from datakit.kinds.settings import EXAMPLES_OUT, PACKED_OUT
+from datakit.examples.settings import EXAMPLES_OUT, PACKED_OUT
 from datakit.packing.inputs import PackInputs
 from datakit.packing.rounds import Packer
 from datakit.runtime.outputs import Identity

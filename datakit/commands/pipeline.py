@@ -23,12 +23,11 @@ import xxhash
 from datakit import storage
 from datakit.arrays.ragged import from_column
 from datakit.errors import UsageError
+from datakit.examples.formats import all_sentinels
+from datakit.examples.kind import Kind, Maker, kind_class
+from datakit.examples.settings import MakingSettings
 from datakit.filters.advice import preset_notes
-from datakit.infilling.formats import all_sentinels
 from datakit.inspecting.summary import log_warnings
-from datakit.kinds.base import Kind, Maker
-from datakit.kinds.settings import MakingSettings
-from datakit.kinds.table import kind_class
 from datakit.packing.rounds import Packer, WrittenShards
 from datakit.runtime.outputs import Identity
 from datakit.runtime.run import Run, run_job
@@ -70,7 +69,7 @@ class _Pipeline:
     def __init__(self, command: str, sources: tuple[Paths, ...], given: MakingSettings, out: str) -> None:
         self._command = command
         spec, config = fetch(given.tokenizer.tokenizer)
-        self._kind = kind_class(given).settle(given, spec, config)
+        self._kind = kind_class(given).from_settings(given, spec, config)
         self._settings: MakingSettings = self._kind.settings
         self.corpus = Corpus(sources, self._settings.source, self._settings.reading, out)
         if given.draws > 1 and TRAIN not in self.corpus.splits:

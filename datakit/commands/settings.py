@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from datakit.cleaning.settings import ContentSettings, DeduplicationSettings
+from datakit.examples.settings import PACKED_OUT
 from datakit.filters.settings import FilterSettings
-from datakit.kinds.settings import PACKED_OUT
 from datakit.runtime.settings import RunSettings
 from datakit.settings import option
 from datakit.sources.settings import ReadingSettings, SourceSettings

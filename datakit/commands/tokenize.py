@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from datakit.commands.pipeline import make_examples
-from datakit.kinds.settings import TokenizeCommand
+from datakit.examples.settings import TokenizeCommand
 from datakit.settings import parse
 from datakit.sources.corpus import Paths
 from datakit.tokenization.objects import with_tokenizer_name

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from datakit import storage
 from datakit.errors import DatakitError
-from datakit.kinds.table import Undoers
+from datakit.examples.kind import MixedReader
 from datakit.shards.examples import IGNORED, Example
 from datakit.shards.files import read_shard
 from datakit.shards.output import TOKENIZER, Output, TokenOutput
@@ -169,7 +169,7 @@ class ExampleDecoder:
         self.tokenizer = Tokenizer.load(output.path(TOKENIZER))
         self._spell = speller(self.tokenizer)
         self._controls = {token["id"]: token["content"] for token in self.tokenizer.spec["added_tokens"]}
-        self._undoers = Undoers(output.manifest, self.tokenizer)
+        self._undoers = MixedReader(output.manifest, self.tokenizer)
 
     def decode(self, example: Example, with_text: bool) -> DecodedExample:
         roles: dict[int, str] = {}

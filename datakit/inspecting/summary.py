@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Collection
 
-from datakit.infilling.formats import Format
-from datakit.infilling.requests import serving_difference
+from datakit.examples.editor.requests import serving_difference
+from datakit.examples.formats import Format
 from datakit.shards.manifest import Manifest, TokenManifest
 from datakit.shards.output import DROPPED
 from datakit.wording import aligned, counted

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import datakit
-from datakit.infilling.formats import FORMATS
+from datakit.examples.formats import FORMATS
 from datakit.inspecting import rows as row_reading
 from tests.inspecting import support
 from tests.inspecting.support import command, inspected

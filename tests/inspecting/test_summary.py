@@ -10,9 +10,9 @@ import pytest
 import datakit
 from datakit import documents
 from datakit.commands.settings import CleanCommand
+from datakit.examples.settings import InfillCommand, TokenizeCommand
 from datakit.filters import strict
 from datakit.inspecting.summary import WAYS_OUT, drop_warning, summary
-from datakit.kinds.settings import InfillCommand, TokenizeCommand
 from datakit.settings import fields, flag
 from datakit.shards.manifest import Manifest
 from datakit.shards.output import open_tokens
