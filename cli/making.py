@@ -9,9 +9,8 @@ import typer
 import datakit
 from datakit.commands.settings import CleanCommand, PackCommand
 from datakit.errors import log_only_errors
+from datakit.examples.settings import InfillCommand, TokenizeCommand, with_implied
 from datakit.flags import AsJson, Sources, given, with_settings
-from datakit.infilling.settings import with_implied
-from datakit.kinds.settings import InfillCommand, TokenizeCommand
 from datakit.settings import build, resolve
 
 

@@ -13,7 +13,7 @@ from datakit.runtime.ownership import finished_splits, has_receipts
 from datakit.runtime.receipts import RECEIPTS
 from datakit.runtime.settings import DEFAULT_FOLDER
 from datakit.shards.manifest import Shard
-from datakit.shards.names import DROPPED, MANIFEST, SAVED_TOKENIZER_FILES, TOKENIZER, WORK
+from datakit.shards.output import DROPPED, MANIFEST, SAVED_TOKENIZER_FILES, TOKENIZER, WORK
 
 _SHARD = re.compile(r"data-\d{5,}\.(arrow|parquet)")
 _DATASETS_FILES = ["state.json", "dataset_info.json"]

@@ -19,7 +19,7 @@ from datakit import storage
 from datakit.errors import DatakitError
 from datakit.runtime.lock import is_lock_file, locked
 from datakit.runtime.settings import DEFAULT_FOLDER
-from datakit.shards.names import WORK
+from datakit.shards.output import WORK
 from datakit.wording import first_names
 
 R = TypeVar("R")

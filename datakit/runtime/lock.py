@@ -27,7 +27,7 @@ from pathlib import Path
 
 from datakit import storage
 from datakit.errors import DatakitError
-from datakit.shards.names import WORK
+from datakit.shards.output import WORK
 
 _LOCK = "lock"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)

@@ -16,13 +16,12 @@ from datakit.runtime import receipts
 from datakit.runtime.folders import Folder, remove_empty_folders, remove_files
 from datakit.runtime.lock import is_lock_file
 from datakit.settings import flag
-from datakit.shards.names import DOCUMENTS, DROPPED, MANIFEST, SAVED_TOKENIZER_FILES, TOKENIZER, WORK
-from datakit.shards.output import open_output
+from datakit.shards.output import DOCUMENTS, DROPPED, MANIFEST, SAVED_TOKENIZER_FILES, TOKENIZER, WORK, open_output
 
 IDENTITY = "run.json"
 
 _REPLACED = "replaced"  # In the work folder: the finished output that --overwrite is replacing.
-_IN_A_SPLIT = re.compile(r"data-\d{5,}\.(arrow|parquet)|state\.json|dataset_info\.json")
+_IN_A_SPLIT = re.compile(r"data-\d{5,}\.(arrow|parquet)|rows-[0-9a-f]{16}\.index|state\.json|dataset_info\.json")
 _IN_THE_LIST = re.compile(r".+-\d{5,}\.parquet")
 _IN_THE_TOKENIZER = re.compile("|".join(map(re.escape, SAVED_TOKENIZER_FILES)))
 

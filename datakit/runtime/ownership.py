@@ -7,8 +7,7 @@ from datakit.errors import DatakitError
 from datakit.runtime import receipts
 from datakit.runtime.lock import is_lock_file, is_owner_file
 from datakit.runtime.outputs import IDENTITY, saved_identity
-from datakit.shards.names import EXPORT_RECORD, WORK
-from datakit.shards.output import open_output
+from datakit.shards.output import EXPORT_RECORD, WORK, open_output
 from datakit.wording import first_names
 
 CLUTTER = (".DS_Store", ".gitkeep", "lost+found")  # A folder with only these counts as empty.

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from datakit import storage
-from datakit.shards.names import WORK
+from datakit.shards.output import WORK
 
 RECEIPTS = "receipts"
 

@@ -28,9 +28,7 @@ from datakit.runtime.receipts import RECEIPTS, Receipt
 from datakit.runtime.settings import RunSettings
 from datakit.runtime.tasks import Assignment, NothingToKeep, R, Stopped, Task, check_owner
 from datakit.shards.manifest import Manifest
-from datakit.shards.names import MANIFEST, WORK
-from datakit.shards.output import open_output, write_manifest
-from datakit.shards.side_files import check_side_files
+from datakit.shards.output import MANIFEST, WORK, check_side_files, open_output, write_manifest
 
 log = logging.getLogger("datakit")
 

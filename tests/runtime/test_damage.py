@@ -9,8 +9,7 @@ import pytest
 from datakit import DatakitError
 from datakit.errors import InputChanged
 from datakit.runtime.tasks import Task
-from datakit.shards.output import open_output
-from datakit.shards.side_files import check_side_files
+from datakit.shards.output import check_side_files, open_output
 from tests.outputs import edit_manifest, flip_a_bit
 from tests.runtime.running import (
     Workload,

@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 from datakit import storage
 from datakit.runtime.settings import RunSettings
 from datakit.runtime.tasks import Assignment
-from datakit.shards.names import WORK
+from datakit.shards.output import WORK
 
 Finished = Callable[[int, bytes], None]  # Takes an assignment's position and its receipt, on any thread.
 

@@ -32,7 +32,7 @@ from datakit.runtime.executors import Detached, Executor, Finished, Job
 from datakit.runtime.lock import Busy
 from datakit.runtime.progress import progress
 from datakit.runtime.tasks import Assignment, NothingToKeep, Stopped
-from datakit.shards.names import MANIFEST, WORK
+from datakit.shards.output import MANIFEST, WORK
 
 ERROR_LABEL = "error: "  # Begins a line of the jobs' log.
 WARNING_LABEL = "warning: "
