@@ -5,7 +5,7 @@ sources are then read once, and each document is checked against its pieces.
 """
 
 import array
-import bisect
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from datakit.arrays.kernels import Array
+from datakit.arrays.ragged import offsets_of
 
 _ANCHOR_BYTES = 7
 
@@ -102,21 +103,28 @@ class DigestIndex(_Digests):
         self.found_snippets: list[int] = []
         self.has_snippets = len(tables.snippets) > 0
         self._tables = tables
-        self._sources = tables.named[:, 0].data
-        self._last_source: str | None = None
-        self._last_pieces: list[PieceDigest] = []
+        self._pieces: dict[str, list[PieceDigest]] = {}
+
+    def look_up(self, sources: list[str]) -> None:
+        """Find the pieces of a batch of documents at once, for `pieces` to give."""
+        named = self._tables.named
+        keys = np.array([digest(source.encode()) for source in sources], np.int64)
+        firsts = named[:, 0].searchsorted(keys)
+        counts = named[:, 0].searchsorted(keys, "right") - firsts
+        edges = offsets_of(counts)
+        rows = np.repeat(firsts - edges[:-1], counts) + np.arange(edges[-1])
+        pieces = list(map(PieceDigest, *named[rows, 1:].T.tolist()))
+        ranges = itertools.pairwise(edges.tolist())
+        self._pieces = {source: pieces[first:stop] for source, (first, stop) in zip(sources, ranges, strict=True)}
 
     def pieces(self, source: str) -> list[PieceDigest]:
         """The pieces that name this source, sorted by their number."""
-        if source != self._last_source:
-            rows = self._tables.named[_rows_of(self._sources, source), 1:]
-            self._last_source = source
-            self._last_pieces = [PieceDigest(*row) for row in rows.tolist()]
-        return self._last_pieces
+        return self._pieces[source]
 
     def marks(self, source: str) -> list[int]:
-        marks = self._tables.marks
-        return list(marks[_rows_of(marks[:, 0].data, source), 1].tolist())
+        sources, marks = self._tables.marks.T
+        key = digest(source.encode())
+        return list(marks[sources.searchsorted(key) : sources.searchsorted(key, "right")].tolist())
 
     def find_unnamed(self, text: bytes, repository: bytes) -> bool:
         key = digest(text) ^ self.repository_digest(repository)
@@ -128,15 +136,6 @@ class DigestIndex(_Digests):
     def find_snippet(self, text: bytes) -> None:
         if contains(self._tables.snippets, digest(text)):
             self.found_snippets.append(digest(text))
-
-
-def _rows_of(sorted_sources: Sequence[int], source: str) -> slice:
-    key = digest(source.encode())
-    first = bisect.bisect_left(sorted_sources, key)
-    stop = first
-    while stop < len(sorted_sources) and sorted_sources[stop] == key:
-        stop += 1
-    return slice(first, stop)
 
 
 def contains(sorted_keys: Array, key: int) -> bool:

@@ -8,6 +8,7 @@ follows every order.
 
 import dataclasses
 import itertools
+import json
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -101,11 +102,7 @@ class Format:
 
     def describe(self) -> dict[str, Any]:
         """JSON values from which `Format(**values)` builds it again."""
-        return dataclasses.asdict(self) | {"psm": _as_lists(self.psm), "spm": _as_lists(self.spm)}
-
-
-def _as_lists(order: Order) -> list[str | list[str]]:
-    return [entry if isinstance(entry, str) else list(entry) for entry in order]
+        return dict(json.loads(json.dumps(dataclasses.asdict(self))))
 
 
 def _three_sentinels(name: str, prefix: str, suffix: str, middle: str, *end: str) -> Format:

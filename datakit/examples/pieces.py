@@ -32,19 +32,12 @@ SPAN_MARGIN = 2
 # A piece ends at a safe boundary if its last so many tokens have one. Its ids are then those of its text alone.
 _BOUNDARY_SEARCH = 32
 
-
 # Each random choice about a piece has its own counter under the piece's key, so that none disturbs another.
-_INFILL_COUNTER = np.int64(0)
-_SPAN_COUNT_COUNTER = np.int64(1)
-_ORDER_COUNTER = np.int64(2)
-_MODE_COUNTER = np.int64(3)
+_INFILL_COUNTER, _SPAN_COUNT_COUNTER, _ORDER_COUNTER, _MODE_COUNTER = np.arange(4)
 FIRST_CUTS_COUNTER = 16  # Each attempt at the cuts takes the next one.
 SYNTAX_COUNTERS = 1 << 32  # Each attempt at syntax spans takes so many, after as many for the choices above.
 
-PSM = 0  # Places in `Format.orders`.
-SPM = 1
-
-_POISSON_OF_ZERO = math.exp(-1)
+PSM, SPM = range(2)  # Places in `Format.orders`.
 
 
 class SplitRules(NamedTuple):
@@ -81,8 +74,6 @@ def _split(tokens: Tokens, keys: Array, wanted: Array, rules: SplitRules, pieces
     data = tokens.texts.values
     starts = tokens.starts
     boundaries = tokens.walls
-    orders = rules.sentinels.shape[0]
-    most_spans = rules.sentinels.shape[1] - 1
     count = 0
     for document in range(len(keys)):
         first = tokens.ids.offsets[document]
@@ -91,15 +82,10 @@ def _split(tokens: Tokens, keys: Array, wanted: Array, rules: SplitRules, pieces
         number = 0
         needs_piece = wanted[document]
         while needs_piece:
-            key = piece_key(keys[document], number)
-            spans = 0
-            order = PSM
-            mode = CHAR
+            key = draw(keys[document], np.uint64(number))
+            spans, order, mode = draw_infill(key, rules)
             stop = first
-            if is_infilled(key, rules.rate):
-                spans = draw_span_count(key, most_spans)
-                mode = draw_mode(key, rules.mode_shares)
-                order = draw_order(key, rules.spm_rate) if orders > 1 else PSM
+            if spans:
                 margin = 0 if mode == TOKEN else SPAN_MARGIN * spans
                 limit = first + rules.room - rules.sentinels[order, spans] - margin
                 stop = last
@@ -177,40 +163,27 @@ def at_boundary(data: Array, starts: Array, boundaries: Array, token: int) -> bo
 
 
 @kernel
-def piece_key(document_key: np.uint64, number: int) -> np.uint64:
-    return draw(document_key, np.uint64(number))
+def draw_infill(key: np.uint64, rules: SplitRules) -> tuple[int, int, int]:
+    """A piece's number of spans, its order and its span mode. A plain piece has no spans."""
+    if uniform(key, _INFILL_COUNTER) >= rules.rate:
+        return 0, PSM, CHAR
+    orders, span_counts = rules.sentinels.shape
+    order = SPM if orders > 1 and uniform(key, _ORDER_COUNTER) < rules.spm_rate else PSM
 
-
-@kernel
-def is_infilled(key: np.uint64, rate: float) -> bool:
-    return uniform(key, _INFILL_COUNTER) < rate
-
-
-@kernel
-def draw_order(key: np.uint64, spm_rate: float) -> int:
-    return SPM if uniform(key, _ORDER_COUNTER) < spm_rate else PSM
-
-
-@kernel
-def draw_span_count(key: np.uint64, most: int) -> int:
-    """min(Poisson(1) + 1, most). It subtracts each count's probability from a uniform number, while that lasts."""
+    # The spans are Poisson(1) + 1. Each count's probability is subtracted from a uniform number, while that lasts.
     left = uniform(key, _SPAN_COUNT_COUNTER)
     spans = 1
-    chance = _POISSON_OF_ZERO
-    while spans < most and left >= chance:
+    chance = math.exp(-1)
+    while spans < span_counts - 1 and left >= chance:
         left -= chance
         chance /= spans
         spans += 1
-    return spans
 
-
-@kernel
-def draw_mode(key: np.uint64, shares: Array) -> int:
-    """A span mode, by the modes' shares. One with a share of 0 is never drawn, however the sum is rounded."""
+    # The same for the mode. One with a share of 0 is never drawn, however the sum is rounded.
     left = uniform(key, _MODE_COUNTER)
-    mode = 0
-    for candidate in range(len(shares)):
-        if shares[candidate] > 0 and left >= 0:
-            left -= shares[candidate]
+    mode = CHAR
+    for candidate, share in enumerate(rules.mode_shares):
+        if share > 0 and left >= 0:
+            left -= share
             mode = candidate
-    return mode
+    return spans, order, mode

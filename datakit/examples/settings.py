@@ -86,6 +86,11 @@ class InfillSettings:
     def is_editor(self) -> bool:
         return self.spans.strip() == EDITOR
 
+    @property
+    def joins_files(self) -> bool:
+        """Whether an example holds text of several files, which must then be regrouped by repository."""
+        return self.repo_level or self.context == "related"
+
     def _check_editor(self) -> None:
         if self.repo_level:
             raise UsageError("Editor examples are not made with --repo-level. For other files, add --context related.")

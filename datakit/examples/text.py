@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from datakit.arrays.copying import copy_ranges
-from datakit.arrays.ragged import Ragged, from_column, offsets_of, read_only
+from datakit.arrays.ragged import Ragged, from_column, from_texts, offsets_of, read_only
 from datakit.errors import UsageError
 from datakit.examples.digests import DigestIndex
 from datakit.examples.infill.assembly import compile_format
@@ -22,43 +22,32 @@ from datakit.shards.ledger import Ledger
 from datakit.tokenization.encoder import Encoder
 
 
-class TextMaker(PieceMaker):
+class TextMaker(PieceMaker[TokenizeCommand]):
     def __init__(self, encoder: Encoder, settings: TokenizeCommand) -> None:
-        self._suffix = settings.tokenize.suffix
-        self._overflow = settings.tokenize.overflow
-        format = compile_format(None, encoder.tokenizer)
-        rules = SplitRules(
-            room=settings.example.seq_len - format.bos_length,
+        super().__init__(encoder, settings)
+        self.format = compile_format(None, encoder.tokenizer, self.seq_len)
+        self.rules = SplitRules(
+            room=self.format.room,
             rate=0.0,
             spm_rate=0.0,
-            sentinels=format.sentinels,
+            sentinels=self.format.sentinels,
             mode_shares=np.ones(1),
             prefer_boundaries=False,  # Each row is filled to its last whole character.
-            shortest_tail=1 if self._overflow == "split" else 0,
+            shortest_tail=1 if settings.tokenize.overflow == "split" else 0,
         )
-        super().__init__(encoder, settings, format, rules)
 
     def make(self, batch: pa.RecordBatch, ledger: Ledger) -> Examples:
-        texts = _with_suffix(from_column(batch["content"]), self._suffix)
-        split = self.split(batch, texts, drop_long=self._overflow == "drop")
-        if self._overflow == "truncate":
+        own = self.settings.tokenize
+        texts = from_column(batch["content"])
+        if own.suffix:
+            texts = from_texts(texts.item(i).tobytes() + own.suffix.encode() for i in range(texts.size))
+        split = self.split(batch, texts, drop_long=own.overflow == "drop")
+        if own.overflow == "truncate":
             lost = split.pieces[split.pieces["number"] > 0]
             ledger.add("documents.truncated", (lost["number"] == 1).sum())
             ledger.add("tokens.truncated", (lost["stop"] - lost["first"]).sum())
             split = split._replace(pieces=split.pieces[split.pieces["number"] == 0])
         return self.finish(split, ledger)
-
-
-def _with_suffix(texts: Ragged, suffix: str) -> Ragged:
-    if not suffix:
-        return texts
-    tail = np.frombuffer(suffix.encode(), np.uint8)
-    offsets = offsets_of(texts.lengths + len(tail))
-    joined = np.empty(offsets[-1], np.uint8)
-    copy_ranges(texts.values, texts.offsets[:-1], texts.lengths, joined, offsets[:-1])
-    tail_lengths = np.full(texts.size, len(tail))
-    copy_ranges(tail, np.zeros_like(tail_lengths), tail_lengths, joined, offsets[1:] - len(tail))
-    return Ragged(read_only(joined), offsets)
 
 
 class PlainTextReader(PieceReader[TokenizeCommand]):

@@ -18,6 +18,7 @@ from datakit.shards.files import read_shard
 from datakit.shards.ledger import read_listed
 from datakit.shards.manifest import Shard
 from datakit.shards.output import DOCUMENTS, MANIFEST, TOKENIZER, Output, TokenOutput
+from datakit.shards.row_index import index_entries, index_file
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import Tokenizer
 
@@ -86,6 +87,7 @@ class TokenChecker:
         try:
             for batch in batches:
                 self._check_columns(batch)
+            self._check_row_index(shard, batches)
             held = [Examples.from_batch(batch) for batch in batches]
             _check_sizes(shard, sum(map(len, batches)), held)
             if held and self._output.manifest.count("examples.cut"):
@@ -94,6 +96,12 @@ class TokenChecker:
                 self._check_examples(examples, shard, counts, digests)
         except _InvalidShard as problem:
             raise DatakitError(f"{path}: {problem}. Make the output again with --overwrite.") from None
+
+    def _check_row_index(self, shard: Shard, batches: list[pa.RecordBatch]) -> None:
+        """Older outputs have none."""
+        path = self._output.path(index_file(shard))
+        if storage.exists(path) and storage.read_bytes(path) != b"".join(map(index_entries, batches)):
+            raise DatakitError(f"{path}: is damaged. Copy it again, or make the output again with --overwrite.")
 
     def _check_columns(self, batch: pa.RecordBatch) -> None:
         manifest = self._output.manifest

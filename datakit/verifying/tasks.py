@@ -162,9 +162,11 @@ class Verifier:
             _SourceComparison(draw, tables, index.dropped, self.has_moved, _is_from_0_1(output, entry))
             for draw, tables in enumerate(index.draws)
         ]
-        for document in _documents_of(portion, entry.prefix or ""):
+        for batch in portion.read():
+            sources = [(entry.prefix or "") + source for source in batch["source"].to_pylist()]
+            documents = list(map(SourceDocument, sources, batch["content"].to_pylist(), *repositories_and_paths(batch)))
             for comparison in comparisons:
-                comparison.compare(document, reader, settings)
+                comparison.compare(documents, reader, settings)
         _save(self._file(f"found-{number}"), [keys for comparison in comparisons for keys in comparison.found()])
         counts = {f"pieces.{draw}": comparison.pieces_claimed for draw, comparison in enumerate(comparisons)}
         counts["documents"] = comparisons[0].rebuilt
@@ -188,7 +190,7 @@ def _read_again(output: TokenOutput, entry: InputEntry, moved: list[Any]) -> Cor
 
 
 class _SourceComparison:
-    """Compares the examples of one draw with one task's documents, which come one by one."""
+    """Compares the examples of one draw with one task's documents."""
 
     def __init__(self, draw: int, tables: DigestTables, dropped: Array, has_moved: bool, is_from_0_1: bool) -> None:
         self.rebuilt = 0
@@ -201,7 +203,12 @@ class _SourceComparison:
         if is_from_0_1:
             self._likely_cause += " If not, datakit 0.1 read it differently: make the output again."
 
-    def compare(self, document: SourceDocument, reader: ExampleReader[Any], settings: MakingSettings) -> None:
+    def compare(self, documents: list[SourceDocument], reader: ExampleReader[Any], settings: MakingSettings) -> None:
+        self._digests.look_up([document.source for document in documents])
+        for document in documents:
+            self._compare_one(document, reader, settings)
+
+    def _compare_one(self, document: SourceDocument, reader: ExampleReader[Any], settings: MakingSettings) -> None:
         """What counts is the document's fate in the output, whatever the filters would do with it today."""
         pieces = len(self._digests.pieces(document.source))
         self.pieces_claimed += pieces
@@ -251,13 +258,6 @@ def _unclaimed(
 
 def _worded(subject: str, draw: int, problem: str) -> str:
     return f"{subject} (draw {draw}): {problem}" if draw else f"{subject}: {problem}"
-
-
-def _documents_of(portion: SourcePortion, prefix: str) -> Iterator[SourceDocument]:
-    for batch in portion.read():
-        sources = [prefix + source for source in batch["source"].to_pylist()]
-        repositories, paths = repositories_and_paths(batch)
-        yield from map(SourceDocument, sources, batch["content"].to_pylist(), repositories, paths)
 
 
 def _size(shards: list[Shard]) -> int:

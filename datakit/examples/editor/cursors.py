@@ -85,7 +85,9 @@ class Cursors(NamedTuple):
 def choose_cursors(texts: Ragged, keys: Array, wanted: Array, most_bytes: int = MOST_MIDDLE_BYTES) -> Cursors:
     """Several spans of at most `most_bytes` from each wanted document. `keys` decide them."""
     counts = np.clip(texts.lengths // _BYTES_FOR_SPAN, _FEWEST_SPANS, _MOST_SPANS) * wanted
-    return Cursors(*_choose_cursors(texts.values, texts.offsets, keys, counts, most_bytes))
+    found = _choose_cursors(texts.values, texts.offsets, keys, counts, min(most_bytes, MOST_MIDDLE_BYTES))
+    order = np.argsort(found.starts)
+    return Cursors(*(values[order] for values in found))
 
 
 def wants_snippets(cursors: Cursors) -> Array:
@@ -102,8 +104,8 @@ def _chance(keys: Array, counter: int, share: float) -> Array:
 
 
 @kernel
-def _choose_cursors(data: Array, offsets: Array, keys: Array, counts: Array, most_bytes: int) -> tuple[Array, ...]:
-    """For each document: try random places, accept each by its weight, and sort the distinct spans that result."""
+def _choose_cursors(data: Array, offsets: Array, keys: Array, counts: Array, most_bytes: int) -> Cursors:
+    """For each document: try random places, and accept each new one by its weight, until there are enough."""
     documents = np.empty(counts.sum(), np.int64)
     starts = np.empty(len(documents), np.int64)
     stops = np.empty(len(documents), np.int64)
@@ -119,30 +121,16 @@ def _choose_cursors(data: Array, offsets: Array, keys: Array, counts: Array, mos
                 continue
             stop = _middle_end(text, cursor, uniform(key, _ENDING), most_bytes)
             start = offsets[document] + cursor
-            if stop < 0 or _contains(starts[first:found], start):
+            if stop < 0 or (starts[first:found] == start).any():
                 continue
-            place = found
-            while place > first and starts[place - 1] > start:
-                starts[place] = starts[place - 1]
-                stops[place] = stops[place - 1]
-                span_keys[place] = span_keys[place - 1]
-                place -= 1
-            starts[place] = start
-            stops[place] = offsets[document] + stop
-            span_keys[place] = key
+            starts[found] = start
+            stops[found] = offsets[document] + stop
+            span_keys[found] = key
             documents[found] = document
             found += 1
             if found - first == counts[document]:
                 break
-    return documents[:found], starts[:found], stops[:found], span_keys[:found]
-
-
-@kernel
-def _contains(values: Array, wanted: int) -> bool:
-    for value in values:  # noqa: SIM110 (numba compiles no generator here)
-        if value == wanted:
-            return True
-    return False
+    return Cursors(documents[:found], starts[:found], stops[:found], span_keys[:found])
 
 
 @kernel
@@ -286,27 +274,21 @@ class Windows(NamedTuple):
     stops: Array
 
 
-def choose_windows(tokens: Tokens, cursors: Cursors, rooms: Array) -> Windows:
-    """Whole lines, as many as an editor sends. Each window has at most about `rooms[i]` tokens, with its middle."""
-    return Windows(*_choose_windows(*tokens.texts, tokens.starts, tokens.ids.offsets, cursors, rooms))
-
-
 @kernel
-def _choose_windows(
-    data: Array, edges: Array, token_starts: Array, token_offsets: Array, cursors: Cursors, rooms: Array
-) -> tuple[Array, Array, Array]:
-    """For each span:
+def choose_windows(tokens: Tokens, cursors: Cursors, rooms: Array) -> Windows:
+    """Whole lines, as many as an editor sends, and at most about `rooms[i]` tokens with the middle. For each span:
 
     1. Share the room that the middle leaves between the two sides. What one cannot use goes to the other.
     2. Take so many of the document's tokens on each side.
     3. Shrink both sides to whole lines, and to the editor's number of lines.
     """
+    data, edges = tokens.texts
     starts = np.empty(len(rooms), np.int64)
     lines = np.empty(len(rooms), np.int64)
     stops = np.empty(len(rooms), np.int64)
     for i in range(len(rooms)):
         document = cursors.documents[i]
-        own_starts = token_starts[token_offsets[document] : token_offsets[document + 1]]
+        own_starts = tokens.starts[tokens.ids.offsets[document] : tokens.ids.offsets[document + 1]]
         tokens_before = np.searchsorted(own_starts, cursors.starts[i])
         middle_end = np.searchsorted(own_starts, cursors.stops[i])
         tokens_after = len(own_starts) - middle_end
@@ -323,7 +305,7 @@ def _choose_windows(
         lines[i] = _lines_back(data, edges[document], earliest, cursors.starts[i], 0)
         starts[i] = _lines_back(data, edges[document], earliest, cursors.starts[i], lines_before)
         stops[i] = _lines_on(data, cursors.stops[i], latest, edges[document + 1], lines_after)
-    return starts, lines, stops
+    return Windows(starts, lines, stops)
 
 
 @kernel

@@ -22,27 +22,12 @@ from datakit.arrays.ragged import from_column, offsets_of
 from datakit.arrays.randomness import content_keys, seed_key
 from datakit.errors import UsageError
 from datakit.examples.editor.columns import IdColumn, RequestEncoder, constant_column, join_columns, snippet_columns
-from datakit.examples.editor.cursors import (
-    MOST_MIDDLE_BYTES,
-    Cursors,
-    EarlierMiddles,
-    Windows,
-    choose_cursors,
-    choose_earlier,
-    choose_windows,
-    wants_earlier,
-)
+from datakit.examples.editor.cursors import Cursors, EarlierMiddles, Windows, choose_cursors, choose_earlier, choose_windows, wants_earlier
 from datakit.examples.editor.reading import EditorReader
 from datakit.examples.editor.requests import SNIPPET_SHARE, RequestField
 from datakit.examples.formats import Format
-from datakit.examples.infill.making import (
-    InfillKind,
-    check_seq_len,
-    count_tokens,
-    counted_examples,
-    filter_by_tokens,
-    record_batch,
-)
+from datakit.examples.infill.making import BaseMaker, InfillKind
+from datakit.arrays.copying import take
 from datakit.examples.kind import Maker
 from datakit.examples.repository.regrouping import regroup
 from datakit.examples.settings import InfillCommand
@@ -64,24 +49,16 @@ _MIDDLE_BYTES_FOR_TOKEN = 2  # So that in a short row the middle leaves room for
 class EditorKind(InfillKind):
     reader = EditorReader
 
-    def divide(self, run: Run, portions: list[SourcePortion], folder: str) -> tuple[Sequence[Portion], list[Account]]:
-        """Snippets need each repository's files together. Held-out files neither give nor get any."""
-        if self.settings.infill.context == "none":
-            return portions, []
-        regrouped, accounts = regroup(run, portions, self.settings, folder)
-        return [dataclasses.replace(each, marks_sections=each.split == TRAIN) for each in regrouped], accounts
-
     def maker(self, encoder: Encoder) -> Maker:
         return EditorMaker(encoder, self.settings, self.format)
 
 
-class EditorMaker:
+class EditorMaker(BaseMaker[InfillCommand]):
     def __init__(self, encoder: Encoder, settings: InfillCommand, format: Format) -> None:
-        self._encoder = encoder
+        super().__init__(encoder, settings)
         self._requests = RequestEncoder(encoder, format)
-        self._settings = settings
         overhead = self._requests.layout.fixed_length + _CUT_MARGIN
-        check_seq_len(settings, overhead + _LEAST_ROOM)
+        self.check_seq_len(overhead + _LEAST_ROOM)
         if settings.infill.context == "related" and not self._requests.layout.is_llama_cpp:
             raise UsageError(
                 f"--context related follows llama.cpp, which cannot send the format {format.name}. "
@@ -96,41 +73,34 @@ class EditorMaker:
         self._earlier_count = settings.infill.middles - 1
         self._earlier_room = min(_EARLIER_MIDDLE_TOKENS * self._earlier_count, int(_MOST_EARLIER_SHARE * self._room))
 
-    def screen(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        if self._settings.infill.context == "related":
-            return batch  # They were filtered before they were regrouped.
-        return filter_documents(batch, self._settings.filters)
-
     def make(self, batch: pa.RecordBatch, ledger: Ledger) -> Examples:
-        tokens = self._encoder.tokenize(from_column(batch["content"]), follows_cut=True)
-        batch = filter_by_tokens(batch, tokens.ids.lengths, self._settings)
-        keys = content_keys(*tokens.texts, seed_key(self._settings.run.seed))
-        most_bytes = min(MOST_MIDDLE_BYTES, _MIDDLE_BYTES_FOR_TOKEN * self._room)
-        cursors = choose_cursors(tokens.texts, keys, documents.is_kept(batch), most_bytes)
+        tokens = self.encoder.tokenize(from_column(batch["content"]), follows_cut=True)
+        batch = self.filter_by_tokens(batch, tokens)
+        most_bytes = _MIDDLE_BYTES_FOR_TOKEN * self._room
+        cursors = choose_cursors(tokens.texts, self.keys(tokens.texts), documents.is_kept(batch), most_bytes)
         snippets = snippet_columns(batch, tokens, cursors, self._requests, int(SNIPPET_SHARE * self._room))
         rooms = self._room - snippets.lengths - self._earlier_room * wants_earlier(cursors)
         windows = choose_windows(tokens, cursors, rooms)
         earlier = choose_earlier(tokens.texts.values, cursors, windows, self._earlier_count)
         columns = self._columns(tokens.texts.values, cursors, windows, snippets.columns, earlier)
 
-        fits = np.sum([column.lengths for column in columns], axis=0) <= self._settings.example.seq_len
+        fits = np.sum([column.lengths for column in columns], axis=0) <= self.seq_len
         fits &= np.all([column.is_exact for column in columns], axis=0)
         kept = np.flatnonzero(_without_dropped_quotes(fits, cursors.documents, snippets.quoted, len(batch)))
         columns = [column.take(kept) for column in columns]
-        has_labels = self._settings.infill.train_on != "all"
-        ids, labels = join_columns(columns, id_dtype(self._encoder.tokenizer.vocab_size), has_labels)
+        ids, labels = join_columns(columns, self.dtype, has_labels=self.settings.infill.train_on != "all")
 
         owners = cursors.documents[kept]
         example_counts = np.bincount(owners, minlength=len(batch))
         batch = documents.drop(batch, example_counts == 0, "no_span")
-        record_batch(ledger, batch, tokens, owners, ids.lengths)
-        count_tokens(ledger, ids, self._count_sentinels(columns))
+        self.record(ledger, batch, tokens, owners, ids.lengths)
+        self.count(ledger, ids, labels, self._count_sentinels(columns))
         ledger.add("coverage.bytes", tokens.texts.lengths[example_counts > 0].sum())
         _count_spans(ledger, cursors, windows, earlier, kept)
-        if self._settings.infill.context == "related":
+        if self.settings.infill.context == "related":
             ledger.add("examples.with_snippets", np.count_nonzero(snippets.lengths[kept]))
         numbers = np.arange(len(kept)) - offsets_of(example_counts)[owners]
-        return counted_examples(ledger, batch, ids, labels, owners, numbers)
+        return Examples(ids, take(from_column(batch["source"]), owners), numbers.astype(np.int32), labels)
 
     def _columns(
         self, data: Array, cursors: Cursors, windows: Windows, snippets: list[IdColumn], earlier: EarlierMiddles
@@ -156,7 +126,7 @@ class EditorMaker:
         own_file.append(self._requests.plain_column(data, cursors.starts, cursors.stops).trained())
         own_file.append(constant_column(layout.ending[:1], always).trained())
         own_file.append(constant_column(layout.ending[1:], always))
-        if self._settings.infill.train_on == "file":
+        if self.settings.infill.train_on == "file":
             own_file = [column.trained() for column in own_file]
         return [
             constant_column(layout.opening, always),
@@ -179,7 +149,7 @@ class EditorMaker:
         return [part.take(slice(middle, None, count)) for middle in range(count) for part in parts]
 
     def _count_sentinels(self, columns: list[IdColumn]) -> int:
-        is_control = self._encoder.tokenizer.is_control
+        is_control = self.encoder.tokenizer.is_control
         constant = [column for column in columns if column.is_constant]
         return sum(int(is_control[column.ids].sum()) * np.count_nonzero(column.lengths) for column in constant)
 

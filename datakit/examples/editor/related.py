@@ -36,16 +36,15 @@ class Chunks(NamedTuple):
     stops: Array
 
 
-class _Postings(NamedTuple):
-    """The term `t` is in `chunks[offsets[t]:offsets[t + 1]]`, and adds those `scores` to theirs."""
-
+class _IndexedFiles(NamedTuple):
+    texts: Ragged
+    repositories: Array  # Each file's, as a number.
+    folders: Array
+    chunks: Chunks
+    # The term `t` is in the chunks `listed[offsets[t]:offsets[t + 1]]`, and adds those `scores` to theirs.
     offsets: Array
-    chunks: Array
+    listed: Array
     scores: Array
-
-
-def cut_chunks(texts: Ragged, wanted: Array) -> Chunks:
-    return Chunks(*_cut(texts.values, texts.offsets, wanted))
 
 
 class SnippetIndex:
@@ -53,21 +52,20 @@ class SnippetIndex:
 
     def __init__(self, texts: Ragged, paths: Sequence[str], repositories: Array, quotable: Array) -> None:
         """`quotable` tells which documents may be quoted."""
-        self._texts = texts
-        self._repositories = repositories.astype(np.int64)
-        folders: dict[str, int] = {}
-        self._folders = np.array([folders.setdefault(posixpath.dirname(path), len(folders)) for path in paths])
+        numbers: dict[str, int] = {}
+        folders = np.array([numbers.setdefault(posixpath.dirname(path), len(numbers)) for path in paths])
         self.chunks = cut_chunks(texts, quotable)
-        self._postings = _Postings(*_index(texts.values, self.chunks))
+        postings = _index(texts.values, self.chunks)
+        self._files = _IndexedFiles(texts, repositories.astype(np.int64), folders, self.chunks, *postings)
 
     def pick(self, documents: Array, starts: Array, stops: Array) -> Array:
         """For each span, `MOST_SNIPPETS` numbers of chunks, the best first, padded with NO_CHUNK."""
-        files = (self._texts.values, self._texts.offsets, self._repositories, self._folders)
-        return _pick(*files, self.chunks, self._postings, documents, starts, stops)
+        return _pick(self._files, documents, starts, stops)
 
 
 @kernel
-def _cut(data: Array, offsets: Array, wanted: Array) -> tuple[Array, Array, Array]:
+def cut_chunks(texts: Ragged, wanted: Array) -> Chunks:
+    data, offsets = texts
     most = np.count_nonzero(data == LINE_FEED) // _CHUNK_LINES + len(wanted)
     chunks = np.empty((3, most), np.int64)
     count = 0
@@ -81,7 +79,7 @@ def _cut(data: Array, offsets: Array, wanted: Array) -> tuple[Array, Array, Arra
                 chunks[2, count] = stop
                 count += 1
             start = stop
-    return chunks[0, :count].copy(), chunks[1, :count].copy(), chunks[2, :count].copy()
+    return Chunks(chunks[0, :count].copy(), chunks[1, :count].copy(), chunks[2, :count].copy())
 
 
 @kernel
@@ -150,18 +148,10 @@ def _index(data: Array, chunks: Chunks) -> tuple[Array, Array, Array]:
 
 
 @kernel
-def _pick(
-    data: Array,
-    offsets: Array,
-    repositories: Array,
-    folders: Array,
-    chunks: Chunks,
-    postings: _Postings,
-    documents: Array,
-    starts: Array,
-    stops: Array,
-) -> Array:
+def _pick(files: _IndexedFiles, documents: Array, starts: Array, stops: Array) -> Array:
     """For each span: add up the scores of the chunks that share a term with its query, and keep the best."""
+    data, offsets = files.texts
+    chunks = files.chunks
     picked = np.full((len(documents), MOST_SNIPPETS), NO_CHUNK, np.int64)
     best = np.empty(MOST_SNIPPETS, np.float64)
     totals = np.zeros(len(chunks.starts), np.float64)
@@ -176,19 +166,19 @@ def _pick(
             if last_span[term] == span:
                 continue
             last_span[term] = span
-            for place in range(postings.offsets[term], postings.offsets[term + 1]):
-                chunk = postings.chunks[place]
+            for place in range(files.offsets[term], files.offsets[term + 1]):
+                chunk = files.listed[place]
                 if totals[chunk] == 0:
                     touched[touched_count] = chunk
                     touched_count += 1
-                totals[chunk] += postings.scores[place]
+                totals[chunk] += files.scores[place]
 
         best[:] = 0
         for chunk in touched[:touched_count]:
             other = chunks.documents[chunk]
-            score = totals[chunk] * (_SAME_FOLDER_FACTOR if folders[other] == folders[own] else 1.0)
+            score = totals[chunk] * (_SAME_FOLDER_FACTOR if files.folders[other] == files.folders[own] else 1.0)
             totals[chunk] = 0
-            if score <= best[-1] or other == own or repositories[other] != repositories[own]:
+            if score <= best[-1] or other == own or files.repositories[other] != files.repositories[own]:
                 continue
             if not _gives_answer_away(data, offsets, own, starts[span], stops[span], chunks, chunk):
                 _insert(best, picked[span], score, chunk)

@@ -39,7 +39,7 @@ class Segments(NamedTuple):
     cut_between_tokens: int  # How many pieces fell back to cuts between tokens.
 
 
-def segment_lengths(ranges: Array) -> Array:
+def _segment_lengths(ranges: Array) -> Array:
     """How many ids each segment has."""
     return (ranges[:, :, STOP] - ranges[:, :, START]).sum(axis=1)
 
@@ -80,7 +80,7 @@ def cut_segments(tokens: Tokens, pieces: Array, encode: EncodeFragments, choose:
         all_ranges.append(ranges)
         all_fragments.append(fragments.values)
 
-        fits = np.add.reduceat(segment_lengths(ranges), first_segments) <= todo["room"]
+        fits = np.add.reduceat(_segment_lengths(ranges), first_segments) <= todo["room"]
         is_done = fits & np.logical_and.reduceat(is_intact, first_segments)
         pending = pending[~is_done & (spans[pending] > 0)]
     return Segments(spans, first, np.concatenate(all_ranges), np.concatenate(all_fragments), cut_between_tokens)
@@ -118,7 +118,9 @@ def _find_ranges(tokens: Tokens, pieces: Array, cuts: Array, ranges: Array) -> N
         begin_token = piece.first
         for cut in cuts[i]:
             end = piece.end if cut == NO_CUT else cut
-            end_token = _token_from(starts, piece, begin_token, end)
+            end_token = piece.stop
+            if end != piece.end:
+                end_token = begin_token + np.searchsorted(starts[begin_token : piece.stop], end)
             first = begin_token
             stop = end_token
             body_begin = begin
@@ -145,21 +147,6 @@ def _find_ranges(tokens: Tokens, pieces: Array, cuts: Array, ranges: Array) -> N
             begin_token = end_token
 
 
-@kernel
-def _token_from(starts: Array, piece: Any, low: int, place: int) -> int:
-    """The piece's first token that starts at or after `place`, by bisection from the token `low` on."""
-    high = piece.stop
-    if place == piece.end:
-        return high
-    while low < high:
-        middle = (low + high) // 2
-        if starts[middle] < place:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
 class CompiledFormat(NamedTuple):
     """A format in one tokenizer's ids, for each order and number of spans."""
 
@@ -167,70 +154,74 @@ class CompiledFormat(NamedTuple):
     sentinels: Array  # [order, spans]: how many of the items are sentinels. A layout has 2 * spans + 1 more items.
     bos: int
     eos: int
-
-    @property
-    def bos_length(self) -> int:
-        return int(self.bos != _NO_BOS)
+    room: int  # The row's length, less BOS.
 
 
-def compile_format(format: Format | None, tokenizer: Tokenizer) -> CompiledFormat:
+def compile_format(format: Format | None, tokenizer: Tokenizer, seq_len: int) -> CompiledFormat:
     """With no format, the result serves plain pieces only."""
     bos = _NO_BOS if tokenizer.bos_id is None else tokenizer.bos_id
     eos = tokenizer.eos_id
-    vocab = tokenizer.vocab
+    room = seq_len - (bos != _NO_BOS)
     if format is None:
-        return CompiledFormat(np.zeros((1, 1, 1), np.int64), np.zeros((1, 1), np.int64), bos, eos)
+        return CompiledFormat(np.zeros((1, 1, 1), np.int64), np.zeros((1, 1), np.int64), bos, eos, room)
     shape = (len(format.orders), format.max_spans + 1)
     widest = max(len(format.layout(order, format.max_spans)) for order in format.orders) + 1
     items = np.zeros((*shape, widest), np.int64)
     sentinels = np.zeros(shape, np.int64)
     for i, order in enumerate(format.orders):
         for spans in range(1, format.max_spans + 1):
-            layout = [vocab[item] if isinstance(item, str) else ~item for item in format.layout(order, spans)]
+            layout = [tokenizer.vocab[item] if isinstance(item, str) else ~item for item in format.layout(order, spans)]
             layout.append(eos)
             items[i, spans, : len(layout)] = layout
             sentinels[i, spans] = sum(item >= 0 for item in layout)
-    return CompiledFormat(items, sentinels, bos, eos)
+    return CompiledFormat(items, sentinels, bos, eos, room)
 
 
 def assemble(
-    tokens: Tokens, pieces: Array, segments: Segments, format: CompiledFormat, seq_len: int, dtype: np.dtype
-) -> tuple[Ragged, int]:
-    """One example for each piece, and how many of all their ids are sentinels (BOS and end-of-text included)."""
+    tokens: Tokens, pieces: Array, segments: Segments, format: CompiledFormat, dtype: np.dtype, has_labels: bool
+) -> tuple[Ragged, Array | None, int]:
+    """One example for each piece, their labels, and how many of all their ids are sentinels, BOS or end-of-text.
+
+    The labels train on each middle and the token after it, and on all of a plain piece.
+    """
     infilled = segments.spans > 0
     text_lengths = pieces["stop"] - pieces["first"]
     ends_document = pieces["stop"] == tokens.ids.offsets[pieces["document"] + 1]
-    plain_with_eos = ~infilled & ends_document & (format.bos_length + text_lengths < seq_len)
+    plain_with_eos = ~infilled & ends_document & (text_lengths < format.room)
 
-    segment_offsets = offsets_of(segment_lengths(segments.ranges))
+    segment_offsets = offsets_of(_segment_lengths(segments.ranges))
     first = segments.first[infilled]
     stop = first + 2 * segments.spans[infilled] + 1
     text_lengths[infilled] = segment_offsets[stop] - segment_offsets[first]
 
-    sentinels = format.bos_length + plain_with_eos + format.sentinels[pieces["order"], segments.spans]
+    sentinels = format.sentinels[pieces["order"], segments.spans] + plain_with_eos + (format.bos != _NO_BOS)
     offsets = offsets_of(text_lengths + sentinels)
     out = np.empty(offsets[-1], dtype)
-    _assemble(tokens.ids.values, pieces, segments, format, plain_with_eos, out)
-    return Ragged(out, offsets), int(sentinels.sum())
+    is_trained = np.zeros(len(out) if has_labels else 0, bool)
+    _assemble(tokens.ids.values, pieces, segments, format, plain_with_eos, out, is_trained)
+    labels = np.where(is_trained, out.astype(np.int32), IGNORED) if has_labels else None
+    return Ragged(out, offsets), labels, int(sentinels.sum())
 
 
 @kernel
 def _assemble(
-    ids: Array, pieces: Array, segments: Segments, format: CompiledFormat, plain_with_eos: Array, out: Array
+    ids: Array, pieces: Array, segments: Segments, format: CompiledFormat, with_eos: Array, out: Array, trained: Array
 ) -> None:
-    """Write the examples end to end into `out`."""
+    """Write the examples end to end into `out`, and mark the tokens with a loss in `trained`, which may be empty."""
     at: Any = np.int64(0)
     for i in range(len(pieces)):
         piece = pieces[i]
         spans = segments.spans[i]
+        start = at
         if format.bos != _NO_BOS:
             out[at] = format.bos
             at += 1
         if spans == 0:
             at = _append(out, at, ids[piece.first : piece.stop])
-            if plain_with_eos[i]:
+            if with_eos[i]:
                 out[at] = format.eos
                 at += 1
+            trained[start:at] = True
             continue
         item_count = format.sentinels[piece.order, spans] + 2 * spans + 1
         for item in format.items[piece.order, spans, :item_count]:
@@ -238,10 +229,13 @@ def _assemble(
                 out[at] = item
                 at += 1
             else:
+                start = at
                 own = segments.ranges[segments.first[i] + ~item]
                 at = _append(out, at, segments.fragments[own[HEAD, START] : own[HEAD, STOP]])
                 at = _append(out, at, ids[own[BODY, START] : own[BODY, STOP]])
                 at = _append(out, at, segments.fragments[own[TAIL, START] : own[TAIL, STOP]])
+                if ~item % 2 == 1:  # A middle.
+                    trained[start : at + 1] = True
 
 
 @kernel
@@ -250,29 +244,3 @@ def _append(out: Array, at: int, ids: Array) -> int:
     for i in range(len(ids)):
         place[i] = ids[i]
     return at + len(ids)
-
-
-def middle_labels(examples: Ragged, pieces: Array, segments: Segments, format: CompiledFormat) -> Array:
-    """Labels for what `assemble` made: each middle and the token after it. A plain piece is trained on whole."""
-    labels = examples.values.astype(np.int32)
-    _ignore_context(labels, examples.offsets, pieces, segments, segment_lengths(segments.ranges), format)
-    return labels
-
-
-@kernel
-def _ignore_context(
-    labels: Array, offsets: Array, pieces: Array, segments: Segments, lengths: Array, format: CompiledFormat
-) -> None:
-    for i in np.flatnonzero(segments.spans):
-        spans = segments.spans[i]
-        order = pieces[i].order
-        ignored_from = offsets[i]
-        at = offsets[i] + (format.bos != _NO_BOS)
-        for item in format.items[order, spans, : format.sentinels[order, spans] + 2 * spans + 1]:
-            length = 1 if item >= 0 else lengths[segments.first[i] + ~item]
-            is_middle = item < 0 and ~item % 2 == 1
-            if is_middle:
-                labels[ignored_from:at] = IGNORED
-                ignored_from = at + length + 1
-            at += length
-        labels[ignored_from:at] = IGNORED

@@ -10,9 +10,9 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Generic, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -27,12 +27,15 @@ from datakit.arrays.utf8 import LONGEST_CHARACTER
 from datakit.errors import UsageError
 from datakit.examples import formats
 from datakit.examples.formats import EDITOR_CONTEXT, Format
-from datakit.examples.infill.assembly import CompiledFormat, assemble, compile_format, cut_segments, middle_labels
+from datakit.examples.infill.assembly import CompiledFormat, assemble, compile_format, cut_segments
 from datakit.examples.infill.reading import InfillReader
 from datakit.examples.infill.spans import ChooseSpans, choose_spans
 from datakit.examples.kind import Kind, Maker
 from datakit.examples.pieces import SPAN_MARGIN, SplitRules, split_documents
-from datakit.examples.reading import ExampleReader
+from datakit.examples.reading import ExampleReader, S
+from datakit.runtime.run import Run
+from datakit.sources.corpus import Portion, SourcePortion
+from datakit.shards.ledger import Account
 from datakit.examples.settings import SYNTAX, InfillCommand, InfillSettings, MakingSettings
 from datakit.filters.rules import filter_documents, token_failures
 from datakit.shards.examples import IGNORED, Examples, id_dtype
@@ -73,6 +76,13 @@ class InfillKind(Kind[InfillCommand]):
     def formats(self) -> list[Format]:
         return [self.format]
 
+    def divide(self, run: Run, portions: list[SourcePortion], folder: str) -> tuple[Sequence[Portion], list[Account]]:
+        if not self.settings.infill.joins_files:
+            return portions, []
+        from datakit.examples.repository.regrouping import regroup
+
+        return regroup(run, portions, self.settings, folder)
+
     def maker(self, encoder: Encoder) -> Maker:
         return InfillMaker(encoder, self.settings, self.format)
 
@@ -86,116 +96,125 @@ def _choose_format(settings: InfillSettings, vocab: Collection[str], config: dic
     return formats.default_format(vocab, config, settings.repo_level)
 
 
+class BaseMaker(Generic[S]):
+    """The steps that plain text and the three kinds of infill share."""
+
+    def __init__(self, encoder: Encoder, settings: S) -> None:
+        self.encoder = encoder
+        self.settings = settings
+        self.seq_len = settings.example.seq_len
+        self.dtype = id_dtype(encoder.tokenizer.vocab_size)
+
+    def check_seq_len(self, least: int) -> None:
+        if self.seq_len < least:
+            raise UsageError(f"--seq-len {self.seq_len} leaves no room for text. Give at least {least}.")
+
+    def screen(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if isinstance(self.settings, InfillCommand) and self.settings.infill.joins_files:
+            return batch  # They were filtered before they were regrouped.
+        return filter_documents(batch, self.settings.filters)
+
+    def filter_by_tokens(self, batch: pa.RecordBatch, tokens: Tokens) -> pa.RecordBatch:
+        batch = documents.drop(batch, tokens.ids.lengths == 0, "untokenizable")
+        for reason, failed in token_failures(tokens.ids.lengths, self.settings.token_filters):
+            batch = documents.drop(batch, failed, reason)
+        return batch
+
+    def drop_unsplittable(self, batch: pa.RecordBatch, positions: Array | list[int]) -> pa.RecordBatch:
+        return documents.drop(batch, np.isin(np.arange(len(batch)), positions), "character_too_long")
+
+    def keys(self, texts: Ragged) -> Array:
+        """Every random choice about a document follows from its key."""
+        return content_keys(*texts, seed_key(self.settings.run.seed))
+
+    def record(self, ledger: Ledger, batch: pa.RecordBatch, tokens: Tokens, owners: Array, lengths: Array) -> None:
+        """Record each document's fate. The document `owners[i]` has `lengths[i]` of the output's tokens."""
+        ledger.settle(batch, np.bincount(owners, lengths, len(batch)).astype(np.int64))
+        ledger.add("documents.changed_by_tokenizer", (tokens.changed & documents.is_kept(batch)).sum())
+
+    def count(self, ledger: Ledger, ids: Ragged, labels: Array | None, sentinels: int) -> None:
+        ledger.add("examples.total", ids.size)
+        ledger.add("tokens.source", len(ids.values) - sentinels)
+        ledger.add("tokens.sentinels", sentinels)
+        if labels is not None:
+            ledger.add("tokens.trained", np.count_nonzero(labels != IGNORED))
+
+
 class SplitBatch(NamedTuple):
     batch: pa.RecordBatch  # The documents that could not be split are marked as dropped.
     tokens: Tokens
     pieces: Array
 
 
-class PieceMaker:
+class PieceMaker(BaseMaker[S]):
     """Splits documents into pieces, and makes an example of each. Plain text uses it too, with nothing infilled."""
 
-    trains_on_middles = False
-
-    def __init__(self, encoder: Encoder, settings: MakingSettings, format: CompiledFormat, rules: SplitRules) -> None:
-        self._encoder = encoder
-        self._settings = settings
-        self._format = format
-        self._rules = rules
-
-    def screen(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        return filter_documents(batch, self._settings.filters)
+    format: CompiledFormat
+    rules: SplitRules
+    has_labels = False
 
     def split(self, batch: pa.RecordBatch, texts: Ragged, drop_long: bool = False) -> SplitBatch:
         """Tokenize the batch's texts, and split those that pass the token filters into pieces that fit a row."""
-        tokens = self._encoder.tokenize(texts)
-        lengths = tokens.ids.lengths
-        batch = filter_by_tokens(batch, lengths, self._settings)
+        tokens = self.encoder.tokenize(texts)
+        batch = self.filter_by_tokens(batch, tokens)
         if drop_long:
-            batch = documents.drop(batch, lengths >= self._rules.room, "too_long")
-
-        keys = content_keys(*texts, seed_key(self._settings.run.seed))
+            batch = documents.drop(batch, tokens.ids.lengths >= self.rules.room, "too_long")
+        keys = self.keys(texts)
         wanted = documents.is_kept(batch)
-        pieces, unsplittable = split_documents(tokens, keys, wanted, self._rules)
+        pieces, unsplittable = split_documents(tokens, keys, wanted, self.rules)
         if len(unsplittable):  # For a whole row, each of their tokens starts inside a character.
-            characters = max(1, (self._rules.room - 1) // LONGEST_CHARACTER)
-            tokens = self._encoder.loosen(tokens, unsplittable, characters)
-            pieces, unsplittable = split_documents(tokens, keys, wanted, self._rules)
-        return SplitBatch(drop_unsplittable(batch, unsplittable), tokens, pieces)
+            characters = max(1, (self.rules.room - 1) // LONGEST_CHARACTER)
+            tokens = self.encoder.loosen(tokens, unsplittable, characters)
+            pieces, unsplittable = split_documents(tokens, keys, wanted, self.rules)
+        return SplitBatch(self.drop_unsplittable(batch, unsplittable), tokens, pieces)
 
     def finish(self, split: SplitBatch, ledger: Ledger, choose: ChooseSpans | None = None) -> Examples:
         """Make each piece's example, and record the batch in the ledger. Without `choose`, all pieces are plain."""
         batch, tokens, pieces = split
         groups = in_groups(tokens, pieces["first"])
-        all_labels: list[Array] = []
-        ids = join_groups(self._examples(tokens, pieces[group], ledger, choose, all_labels) for group in groups)
-        labels = np.concatenate(all_labels) if all_labels else None
-        record_batch(ledger, batch, tokens, pieces["document"], ids.lengths)
-        return counted_examples(ledger, batch, ids, labels, pieces["document"], pieces["number"])
+        labels: list[Array] = []
+        ids = join_groups(self._examples(tokens, pieces[group], ledger, choose, labels) for group in groups)
+        self.record(ledger, batch, tokens, pieces["document"], ids.lengths)
+        sources = take(from_column(batch["source"]), pieces["document"])
+        return Examples(ids, sources, pieces["number"].astype(np.int32), np.concatenate(labels) if labels else None)
 
     def _examples(
-        self, tokens: Tokens, pieces: Array, ledger: Ledger, choose: ChooseSpans | None, labels: list[Array]
+        self, tokens: Tokens, pieces: Array, ledger: Ledger, choose: ChooseSpans | None, all_labels: list[Array]
     ) -> Ragged:
-        """The ids of one group's examples. If they have labels, those are appended to `labels`."""
-        segments = cut_segments(tokens, pieces, self._encoder.encode_fragments, choose or choose_spans)
+        """The ids of one group's examples. If they have labels, those are appended to `all_labels`."""
+        segments = cut_segments(tokens, pieces, self.encoder.encode_fragments, choose or choose_spans)
         if choose:
             ledger.add("examples.infilled", np.count_nonzero(segments.spans))
             ledger.add("examples.spans", segments.spans.sum())
             ledger.add("examples.cut_between_tokens", segments.cut_between_tokens)
-        dtype = id_dtype(self._encoder.tokenizer.vocab_size)
-        ids, sentinels = assemble(tokens, pieces, segments, self._format, self._settings.example.seq_len, dtype)
-        count_tokens(ledger, ids, sentinels)
-        if self.trains_on_middles:
-            labels.append(middle_labels(ids, pieces, segments, self._format))
+        ids, labels, sentinels = assemble(tokens, pieces, segments, self.format, self.dtype, self.has_labels)
+        self.count(ledger, ids, labels, sentinels)
+        if labels is not None:
+            all_labels.append(labels)
         return ids
 
 
-class InfillMaker(PieceMaker):
+class InfillMaker(PieceMaker[InfillCommand]):
     def __init__(self, encoder: Encoder, settings: InfillCommand, format: Format) -> None:
-        compiled = compile_format(format, encoder.tokenizer)
-        super().__init__(encoder, settings, compiled, _infill_rules(compiled, settings))
-        self._command = settings
-        self.trains_on_middles = settings.infill.train_on == "middle"
+        super().__init__(encoder, settings)
+        self.format = compile_format(format, encoder.tokenizer, self.seq_len)
+        self.has_labels = settings.infill.train_on == "middle"
+        room = self.format.room
+        overhead = self.format.sentinels.max(axis=0) + SPAN_MARGIN * np.arange(format.max_spans + 1)
+        self.check_seq_len(self.seq_len - room + overhead[1] + LONGEST_CHARACTER)
+        # In short rows the number of spans is limited, so that half of the row is left for the text.
+        most_spans = max(1, int((overhead[1:] <= room // 2).sum()))
+        self.rules = infill_rules(settings.infill, room, self.format.sentinels[:, : most_spans + 1])
 
     def make(self, batch: pa.RecordBatch, ledger: Ledger) -> Examples:
         split = self.split(batch, from_column(batch["content"]))
-        with choosing_spans(split.batch, self._command, ledger) as choose:
+        with choosing_spans(split.batch, self.settings, ledger) as choose:
             return self.finish(split, ledger, choose)
 
 
-def _infill_rules(format: CompiledFormat, settings: InfillCommand) -> SplitRules:
-    room = settings.example.seq_len - format.bos_length
-    span_counts = np.arange(format.sentinels.shape[1])
-    overhead = format.sentinels.max(axis=0) + SPAN_MARGIN * span_counts
-    check_seq_len(settings, format.bos_length + overhead[1] + LONGEST_CHARACTER)
-    # In short rows the number of spans is limited, so that half of the row is left for the text.
-    most_spans = max(1, int((overhead[1:] <= room // 2).sum()))
-    sentinels = np.ascontiguousarray(format.sentinels[:, : most_spans + 1])
-    own = settings.infill
-    return SplitRules(room, float(own.rate), float(own.spm_rate), sentinels, np.array(own.mode_shares()))
-
-
-# The steps below are shared with editor examples and repository examples.
-
-
-def check_seq_len(settings: MakingSettings, least: int) -> None:
-    seq_len = settings.example.seq_len
-    if seq_len < least:
-        raise UsageError(f"--seq-len {seq_len} leaves no room for text between the sentinels. Give at least {least}.")
-
-
-def filter_by_tokens(batch: pa.RecordBatch, lengths: Array, settings: MakingSettings) -> pa.RecordBatch:
-    """Mark the documents that are dropped for their number of tokens."""
-    batch = documents.drop(batch, lengths == 0, "untokenizable")
-    for reason, failed in token_failures(lengths, settings.token_filters):
-        batch = documents.drop(batch, failed, reason)
-    return batch
-
-
-def drop_unsplittable(batch: pa.RecordBatch, positions: Array | list[int]) -> pa.RecordBatch:
-    is_unsplittable = np.zeros(len(batch), bool)
-    is_unsplittable[positions] = True
-    return documents.drop(batch, is_unsplittable, "character_too_long")
+def infill_rules(settings: InfillSettings, room: int, sentinels: Array) -> SplitRules:
+    shares = np.array(settings.mode_shares())
+    return SplitRules(room, float(settings.rate), float(settings.spm_rate), np.ascontiguousarray(sentinels), shares)
 
 
 @contextlib.contextmanager
@@ -238,24 +257,3 @@ def join_groups(groups: Iterator[Ragged]) -> Ragged:
     for group in itertools.chain([first, second], groups):
         joined.add_items(group)
     return joined.finish()
-
-
-def count_tokens(ledger: Ledger, ids: Ragged, sentinels: int) -> None:
-    ledger.add("tokens.source", len(ids.values) - sentinels)
-    ledger.add("tokens.sentinels", sentinels)
-
-
-def record_batch(ledger: Ledger, batch: pa.RecordBatch, tokens: Tokens, owners: Array, lengths: Array) -> None:
-    """Record each document's fate. The document `owners[i]` has `lengths[i]` of the output's tokens."""
-    ledger.settle(batch, np.bincount(owners, lengths, len(batch)).astype(np.int64))
-    ledger.add("documents.changed_by_tokenizer", (tokens.changed & documents.is_kept(batch)).sum())
-
-
-def counted_examples(
-    ledger: Ledger, batch: pa.RecordBatch, ids: Ragged, labels: Array | None, owners: Array, numbers: Array
-) -> Examples:
-    """Count the examples, and give each the source of its document in `owners` and its number in that document."""
-    ledger.add("examples.total", ids.size)
-    if labels is not None:
-        ledger.add("tokens.trained", np.count_nonzero(labels != IGNORED))
-    return Examples(ids, take(from_column(batch["source"]), owners), numbers.astype(np.int32), labels)

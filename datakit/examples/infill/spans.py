@@ -25,10 +25,8 @@ _TRIES = 24  # For each cut. A short piece may not have room for all its spans, 
 _MOST_LINES = 8
 _REST_OF_LINE_SHARE = 0.5
 
-# The random choices of one try.
-_PLACE_COUNTER = 0
-_REST_OF_LINE_COUNTER = 1
-_LINE_COUNT_COUNTER = 2
+# The random choices of one try, as counters under its key.
+_PLACE_COUNTER, _REST_OF_LINE_COUNTER, _LINE_COUNT_COUNTER = range(3)
 _COUNTERS_PER_TRY = 3
 
 

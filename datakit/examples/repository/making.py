@@ -21,21 +21,12 @@ from datakit.arrays.tokens import Tokens
 from datakit.arrays.utf8 import CARRIAGE_RETURN, LINE_FEED, LONGEST_CHARACTER
 from datakit.examples.formats import REPOSITORY_LAYOUTS, Format, M, repository_layout
 from datakit.examples.infill.assembly import ATTEMPTS
-from datakit.examples.infill.making import (
-    InfillKind,
-    check_seq_len,
-    choosing_spans,
-    count_tokens,
-    counted_examples,
-    drop_unsplittable,
-    filter_by_tokens,
-    in_groups,
-    join_groups,
-    record_batch,
-)
+from datakit.examples.infill.making import BaseMaker, InfillKind, choosing_spans, in_groups, infill_rules, join_groups
+from datakit.arrays.copying import take
+from datakit.arrays.randomness import draw
 from datakit.examples.infill.spans import NO_CUT, ChooseSpans
 from datakit.examples.kind import Maker
-from datakit.examples.pieces import PIECE, SPAN_MARGIN, draw_mode, draw_order, find_end, is_infilled, piece_key
+from datakit.examples.pieces import PIECE, SPAN_MARGIN, draw_infill, find_end
 from datakit.examples.repository.reading import RepositoryReader, repositories_and_paths
 from datakit.examples.repository.regrouping import regroup
 from datakit.examples.settings import TOKEN, InfillCommand
@@ -64,9 +55,6 @@ _LINE_BREAKS[CARRIAGE_RETURN, LINE_FEED] = False
 class RepositoryKind(InfillKind):
     reader = RepositoryReader
 
-    def divide(self, run: Run, portions: list[SourcePortion], folder: str) -> tuple[Sequence[Portion], list[Account]]:
-        return regroup(run, portions, self.settings, folder)
-
     def maker(self, encoder: Encoder) -> Maker:
         return RepositoryMaker(encoder, self.settings, self.format)
 
@@ -90,17 +78,17 @@ class _TokenizedText(NamedTuple):
     ids: Array  # From the first tokenization.
 
 
+_Pieces = list[list[_FilePiece]]  # Those of each example.
 # An example before its second tokenization. Each item is an array of special ids, or the texts between two sentinels.
 _Parts = list[Array | list[_TokenizedText]]
 
 
-class RepositoryMaker:
+class RepositoryMaker(BaseMaker[InfillCommand]):
     """Makes examples from the batches of a `RepositoryPortion`."""
 
     def __init__(self, encoder: Encoder, settings: InfillCommand, format: Format) -> None:
+        super().__init__(encoder, settings)
         tokenizer = encoder.tokenizer
-        self._encoder = encoder
-        self._settings = settings
         self._format = format
         self._sentinels = {text: np.array([tokenizer.vocab[text]], np.uint32) for text in format.sentinels}
         self._bos = np.array([] if tokenizer.bos_id is None else [tokenizer.bos_id], np.uint32)
@@ -109,11 +97,9 @@ class RepositoryMaker:
         overhead = len(self._bos) + _EXAMPLE_SENTINELS
         if settings.infill.rate > 0:  # Any example may turn out to be infilled, so all leave room for that.
             overhead += sum(isinstance(item, str) for item in format.layout(format.psm, 1)) + SPAN_MARGIN
-        check_seq_len(settings, overhead + _LEAST_ROOM)
-        self._room = settings.example.seq_len - overhead
-
-    def screen(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        return batch  # They were filtered before they were regrouped.
+        self.check_seq_len(overhead + _LEAST_ROOM)
+        self._room = self.seq_len - overhead
+        self._rules = infill_rules(settings.infill, self._room, np.zeros((2, 2), np.int64))  # Two orders, one span.
 
     def make(self, batch: pa.RecordBatch, ledger: Ledger) -> Examples:
         texts = from_column(batch["content"])
@@ -122,62 +108,52 @@ class RepositoryMaker:
         paths = self._tokenize(from_texts(path + "\n" for path in path_names))
         batch, tokens, examples = self._split(batch, self._tokenize(texts), repositories, paths)
         files = _TokenizedFiles(tokens, repositories, paths, _last_in_repository(batch))
-        targets = self._targets(tokens, examples, content_keys(*texts, seed_key(self._settings.run.seed)))
+        targets = self._targets(tokens, examples, self.keys(texts))
         owners, numbers, firsts, _ = _as_columns([pieces[0] for pieces in examples])
-        with choosing_spans(batch, self._settings, ledger) as choose:
+        with choosing_spans(batch, self.settings, ledger) as choose:
             groups = in_groups(tokens, firsts)
             ids = join_groups(self._ids(files, examples[group], targets[group], choose, ledger) for group in groups)
-        labels = self._middle_labels(ids) if self._settings.infill.train_on == "middle" else None
-        record_batch(ledger, batch, tokens, *_token_shares(examples, ids.lengths, paths.ids.lengths))
-        return counted_examples(ledger, batch, ids, labels, owners, numbers)
+        labels = self._middle_labels(ids) if self.settings.infill.train_on == "middle" else None
+        self.record(ledger, batch, tokens, *_token_shares(examples, ids.lengths, paths.ids.lengths))
+        self.count(ledger, ids, labels, np.count_nonzero(self.encoder.tokenizer.is_control[ids.values]))
+        return Examples(ids, take(from_column(batch["source"]), owners), numbers.astype(np.int32), labels)
 
     def _tokenize(self, texts: Ragged) -> Tokens:
         """All text follows a sentinel or a path, so none gets a leading space."""
-        return self._encoder.tokenize(texts, follows_cut=True)._replace(leading_space=False)
+        return self.encoder.tokenize(texts, follows_cut=True)._replace(leading_space=False)
 
     def _split(
         self, batch: pa.RecordBatch, tokens: Tokens, repositories: Tokens, paths: Tokens
-    ) -> tuple[pa.RecordBatch, Tokens, list[list[_FilePiece]]]:
+    ) -> tuple[pa.RecordBatch, Tokens, _Pieces]:
         """Divide the files among examples. One with no place to cut is tokenized in short runs, or else dropped."""
         rooms = self._room - repositories.ids.lengths
         costs = _FILE_SENTINELS + paths.ids.lengths + len(self._separator.ids) + _JOINT_MARGIN
         text_rooms = rooms - costs
-        batch = filter_by_tokens(batch, tokens.ids.lengths, self._settings)
+        batch = self.filter_by_tokens(batch, tokens)
         batch = documents.drop(batch, text_rooms < LONGEST_CHARACTER, "path_too_long")
         retokenized: set[int] = set()
         while True:
-            examples, unsplittable = _fill_examples(batch, tokens, rooms, costs, self._settings.infill.fill_rows)
+            examples, unsplittable = _fill_examples(batch, tokens, rooms, costs, self.settings.infill.fill_rows)
             if not unsplittable:
                 return batch, tokens, examples
             untried = sorted(set(unsplittable) - retokenized)
-            if untried and not self._encoder.leading_space:
+            if untried and not self.encoder.leading_space:
                 characters = int(text_rooms[untried].min()) // LONGEST_CHARACTER
-                tokens = self._encoder.loosen(tokens, np.array(untried), characters)
+                tokens = self.encoder.loosen(tokens, np.array(untried), characters)
                 retokenized.update(untried)
             else:
-                batch = drop_unsplittable(batch, unsplittable)
+                batch = self.drop_unsplittable(batch, unsplittable)
 
-    def _targets(self, tokens: Tokens, examples: list[list[_FilePiece]], keys: Array) -> Array:
+    def _targets(self, tokens: Tokens, examples: _Pieces, keys: Array) -> Array:
         """Each example's last piece as a `PIECE`, with the draws that say whether and how it is infilled."""
-        settings = self._settings.infill
-        shares = np.array(settings.mode_shares())
         targets = np.zeros(len(examples), PIECE)
         for i, pieces in enumerate(examples):
             piece = pieces[-1]
-            key = np.uint64(piece_key(keys[piece.document], piece.number))
-            spans = int(is_infilled(key, float(settings.rate)))
-            order = draw_order(key, float(settings.spm_rate))
-            targets[i] = (*piece, *_byte_range(tokens, piece), key, spans, order, draw_mode(key, shares), self._room)
+            key = np.uint64(draw(keys[piece.document], np.uint64(piece.number)))
+            targets[i] = (*piece, *_byte_range(tokens, piece), key, *draw_infill(key, self._rules), self._room)
         return targets
 
-    def _ids(
-        self,
-        files: _TokenizedFiles,
-        examples: list[list[_FilePiece]],
-        targets: Array,
-        choose: ChooseSpans,
-        ledger: Ledger,
-    ) -> Ragged:
+    def _ids(self, files: _TokenizedFiles, examples: _Pieces, targets: Array, choose: ChooseSpans, ledger: Ledger) -> Ragged:
         """Each example's ids. Cuts that do not fit the row are drawn again.
 
         The last resort is to cut between tokens and keep the ids of the first tokenization, which always fit.
@@ -200,18 +176,15 @@ class RepositoryMaker:
             ]
             found = map(_first_ids, all_parts) if is_last_resort else self._tokenize_again(all_parts)
             for i, ids, cuts in zip(pending, found, all_cuts, strict=True):
-                if ids is not None and len(ids) <= self._settings.example.seq_len:
+                if ids is not None and len(ids) <= self.seq_len:
                     done[i] = ids
                     infilled += bool(cuts)
         ledger.add("examples.infilled", infilled)
         ledger.add("examples.spans", infilled)
 
         in_order = [done[i] for i in range(len(examples))]
-        dtype = id_dtype(self._encoder.tokenizer.vocab_size)
-        values = np.concatenate([np.zeros(0, dtype), *in_order], dtype=dtype, casting="unsafe")
-        joined = Ragged(values, offsets_of([len(ids) for ids in in_order]))
-        count_tokens(ledger, joined, np.count_nonzero(self._encoder.tokenizer.is_control.take(values)))
-        return joined
+        values = np.concatenate([np.zeros(0, self.dtype), *in_order], dtype=self.dtype, casting="unsafe")
+        return Ragged(values, offsets_of([len(ids) for ids in in_order]))
 
     def _parts(self, files: _TokenizedFiles, pieces: list[_FilePiece], order: int, cuts: list[int]) -> _Parts:
         """The example with these pieces. `cuts` are the edges of the last one's middle, or none if it is plain."""
@@ -232,7 +205,7 @@ class RepositoryMaker:
         """Each example's ids, with the texts between two sentinels as one. None if a normalizer changes any."""
         joined = [item for parts in all_parts for item in parts if isinstance(item, list)]
         texts = from_texts(b"".join(text.data.data for text in item) for item in joined)
-        ids, is_intact = self._encoder.encode_fragments(texts, np.ones(texts.size, bool))
+        ids, is_intact = self.encoder.encode_fragments(texts, np.ones(texts.size, bool))
         done = 0
         for parts in all_parts:
             first = done
@@ -255,13 +228,13 @@ class RepositoryMaker:
 
 def _fill_examples(
     batch: pa.RecordBatch, tokens: Tokens, rooms: Array, costs: Array, fills_rows: bool
-) -> tuple[list[list[_FilePiece]], list[int]]:
+) -> tuple[_Pieces, list[int]]:
     """The pieces of each example, and the documents that have no place to cut where they need one.
 
     Files of one section may share an example, which has `rooms[document]` tokens for them. Each piece takes
     `costs[document]` more than its text. Only an example's last piece may stop short of its file's end.
     """
-    examples: list[list[_FilePiece]] = []
+    examples: _Pieces = []
     unsplittable = []
     offsets = tokens.ids.offsets.tolist()
     sections = to_numpy(batch["section"])
@@ -310,7 +283,7 @@ def _as_columns(pieces: list[_FilePiece]) -> Array:
     return np.array(pieces, np.int64).reshape(-1, len(_FilePiece._fields)).T
 
 
-def _token_shares(examples: list[list[_FilePiece]], lengths: Array, path_lengths: Array) -> tuple[Array, Array]:
+def _token_shares(examples: _Pieces, lengths: Array, path_lengths: Array) -> tuple[Array, Array]:
     """Each piece's document, and its share of its example: its text, path and sentinel. The last gets the rest."""
     owners, _, firsts, stops = _as_columns([piece for pieces in examples for piece in pieces])
     shares = stops - firsts + path_lengths[owners] + _FILE_SENTINELS

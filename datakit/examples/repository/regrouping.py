@@ -13,7 +13,7 @@ of files, with their imports, is in memory as a whole.
 import itertools
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, TypeVar
 
@@ -33,7 +33,7 @@ from datakit.runtime.run import NothingToKeep, Run
 from datakit.runtime.tasks import Task
 from datakit.shards.ledger import Account, Ledger
 from datakit.sources.batches import strings
-from datakit.sources.corpus import SourcePortion
+from datakit.sources.corpus import TRAIN, SourcePortion
 
 log = logging.getLogger("datakit")
 
@@ -72,6 +72,7 @@ class _ListedFile(msgspec.Struct, array_like=True, gc=False):
     package: str
     imports: list[str]
     size: int  # Of its text.
+    document: Any  # Its text and the values of its other columns, until they are written to `block`.
     block: _Block = _Block(0, 0, 0, 0)
 
     def sort_key(self) -> tuple[str, str, str]:
@@ -111,7 +112,7 @@ class RepositoryPortion:
     size: int
     folder: str
     sections: _Block
-    marks_sections: bool = True
+    marks_sections: bool
 
     @property
     def name(self) -> str:
@@ -165,7 +166,8 @@ def regroup(
     regrouped = []
     numbers: Counter[str] = Counter()
     for split, size, block in (portion for result in ordered for portion in result.portions):
-        regrouped.append(RepositoryPortion(split, numbers[split], size, folder, block))
+        marks_sections = settings.infill.repo_level or split == TRAIN  # Held-out files give and get no snippets.
+        regrouped.append(RepositoryPortion(split, numbers[split], size, folder, block, marks_sections))
         numbers[split] += 1
     return regrouped, accounts
 
@@ -180,21 +182,18 @@ def _gather(
     lists: dict[int, list[_ListedFile]] = defaultdict(list)
     with storage.create(storage.join(folder, f"texts-{number}")) as scratch:
         writer = _BlockWriter(scratch, number)
-        for held in _in_lots(_kept_files(portion, settings, ledger)):
-            held.sort(key=lambda pair: (bucket_of(pair[0]), pair[0].sort_key()))
-            for file, document in held:
-                file.block = writer.write(document)
+        for held in _up_to(_kept_files(portion, settings, ledger), _SORTED_BYTES):
+            for file in sorted(held, key=lambda file: (bucket_of(file), file.sort_key())):
+                file.block = writer.write(file.document)
+                file.document = None
                 lists[bucket_of(file)].append(file)
         blocks = [(bucket, writer.write(files)) for bucket, files in lists.items()]
     text_bytes = sum(file.size for files in lists.values() for file in files)
     return _Gathered(text_bytes, blocks, ledger.close(dropped_folder, portion.name))
 
 
-def _kept_files(portion: SourcePortion, settings: InfillCommand, ledger: Ledger) -> Iterator[tuple[_ListedFile, Any]]:
-    """Each file that passes the filters, with its document: its text, and the values of its other columns.
-
-    Editor examples only quote their neighbors. Their files are held out one by one, and imports do not matter.
-    """
+def _kept_files(portion: SourcePortion, settings: InfillCommand, ledger: Ledger) -> Iterator[_ListedFile]:
+    """Editor examples only quote their neighbors. Their files are held out one by one, and imports do not matter."""
     repo_level = settings.infill.repo_level
     for batch in portion.read():
         batch = _filter(batch, settings, ledger)
@@ -205,7 +204,7 @@ def _kept_files(portion: SourcePortion, settings: InfillCommand, ledger: Ledger)
             for i, (repository, path, language, row) in enumerate(labels):
                 text = texts.item(i).tobytes()
                 package, imports = find_imports(text, language) if repo_level else ("", [])
-                yield _ListedFile(split, repository, path, language, package, imports, len(text)), (text, row)
+                yield _ListedFile(split, repository, path, language, package, imports, len(text), (text, row))
 
 
 def _filter(batch: pa.RecordBatch, settings: InfillCommand, ledger: Ledger) -> pa.RecordBatch:
@@ -224,20 +223,6 @@ def _by_repository(portion: SourcePortion, batch: pa.RecordBatch) -> Iterator[tu
     named = documents.with_column(batch, "repository", strings(repositories))
     for split, own in portion.by_split(named.append_column("given", batch["repository"]), "repository"):
         yield split, documents.with_column(own, "repository", own["given"])
-
-
-def _in_lots(files: Iterator[tuple[_ListedFile, Any]]) -> Iterator[list[tuple[_ListedFile, Any]]]:
-    """Consecutive files with about `_SORTED_BYTES` of text."""
-    held = []
-    size = 0
-    for file, document in files:
-        held.append((file, document))
-        size += file.size
-        if size >= _SORTED_BYTES:
-            yield held
-            held = []
-            size = 0
-    yield held
 
 
 def _to_batch(blocks: list[bytes]) -> pa.RecordBatch:
@@ -291,7 +276,7 @@ def _size(items: Sequence[T]) -> int:
     return sum(item.size for item in items)
 
 
-def _up_to(items: Sequence[T], most_bytes: int) -> Iterator[list[T]]:
+def _up_to(items: Iterable[T], most_bytes: int) -> Iterator[list[T]]:
     """Consecutive items of at most this size in all, or one larger item."""
     group: list[T] = []
     total = 0
