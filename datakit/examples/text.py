@@ -6,8 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from datakit.arrays.copying import copy_ranges
-from datakit.arrays.ragged import Ragged, from_column, from_texts, offsets_of, read_only
+from datakit.arrays.ragged import from_column, from_texts
 from datakit.errors import UsageError
 from datakit.examples.digests import DigestIndex
 from datakit.examples.infill.assembly import compile_format

@@ -12,7 +12,7 @@ from datakit.errors import DatakitError
 from datakit.examples.digests import DigestWriter
 from datakit.examples.kind import MixedReader
 from datakit.examples.reading import index_examples
-from datakit.packing.stored import rejoined
+from datakit.packing.rows import rejoined
 from datakit.shards.examples import IGNORED, Examples, id_dtype, shard_schema
 from datakit.shards.files import read_shard
 from datakit.shards.ledger import read_listed

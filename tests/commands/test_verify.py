@@ -1,3 +1,4 @@
+import functools
 import shutil
 
 import pyarrow as pa
@@ -5,8 +6,10 @@ import pytest
 
 import datakit
 from datakit.shards.files import write_shard
+from datakit.sources.corpus import Corpus
 from tests import tokenizers as small
 from tests.examples.editor.support import write_files
+from tests.examples.support import GITHUB_TOKEN
 from tests.outputs import command, edit_manifest, flip_a_bit, jsonl
 from tests.runtime.running import snapshot
 
@@ -45,6 +48,8 @@ DAMAGE = {
     "truncated": (lambda out: (out / SHARD).write_bytes((out / SHARD).read_bytes()[:-8]), f"{SHARD}: .*has .* bytes"),
     "missing": (lambda out: (out / SHARD).unlink(), f"{SHARD}: this shard is missing"),
     "stray": (lambda out: shutil.copy(out / SHARD, out / "train/data-00009.arrow"), "data-00009.arrow: .* not list"),
+    "stray list": (lambda out: (out / "documents/more.parquet").touch(), "more.parquet: .* not list"),
+    "row index": (lambda out: flip_a_bit(next(out.glob("train/rows-*"))), r"rows-\w+.index: is damaged"),
     "id": (set_id(0, 5000), f"{SHARD}: it has the id 5000"),
     "sentinels": (set_id(-1, 7), f"{SHARD}: piece .* sentinels"),
     "lengths": (lambda out: edit_rows(out, lambda rows: rows[0]["input_ids"].pop()), f"{SHARD}: .*seq_lengths"),
@@ -128,3 +133,45 @@ def test_only_the_first_problems_are_listed(tmp_path):
     jsonl(data, [f"other {number}" for number in range(50)])
     with pytest.raises(datakit.DatakitError, match=r"d\.jsonl:20: differs.*\nAnd 30 more"):
         datakit.verify(tmp_path / "out", source=True)
+
+
+@pytest.fixture
+def from_release_0_1(tmp_path, monkeypatch):
+    """An output as that release made it: with credentials, an autosaved copy and a file that is now filtered out."""
+    files = {
+        "client.py": f'token = "{GITHUB_TOKEN}"\n',
+        ".env": f"TOKEN={GITHUB_TOKEN}\n",
+        ".ipynb_checkpoints/client-checkpoint.py": "x = 1\n",
+        "node_modules/left/index.js": "export const two = 2\n",
+    }
+    source = write_files(tmp_path / "repo", files)
+    out = tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(Corpus, "__init__", functools.partialmethod(Corpus.__init__, as_in_0_1=True))
+        datakit.infill(source, out=out, tokenizer=small.folder("gpt2"), filters="none", keep_secrets=True)
+
+    def as_it_was_recorded(manifest):
+        del manifest["settings"]["keep_secrets"]
+        manifest["settings"]["filters"] = "code"
+
+    edit_manifest(out, as_it_was_recorded)
+    return out
+
+
+def test_an_earlier_release_is_proved_with_the_documents_that_it_read(from_release_0_1):
+    assert datakit.verify(from_release_0_1, source=True)["documents"] == 4
+    packed = from_release_0_1.parent / "packed"
+    datakit.pack(from_release_0_1, out=packed)
+    assert datakit.verify(packed, source=True)["documents"] == 4
+
+
+def test_a_difference_in_an_earlier_release_names_both_causes(from_release_0_1):
+    (from_release_0_1.parent / "repo/.env").write_text("TOKEN=\n")
+    with pytest.raises(datakit.DatakitError, match=r"\.env: differs.*Has it changed.*0\.1 read it differently"):
+        datakit.verify(from_release_0_1, source=True)
+
+
+def test_a_limit_is_applied_again(tmp_path):
+    data = jsonl(tmp_path / "d.jsonl", [{"content": f"text {number}", "stars": number % 2} for number in range(50)])
+    datakit.tokenize(data, out=tmp_path / "out", tokenizer=small.folder("gpt2"), limit=10, where="stars = 1")
+    assert datakit.verify(tmp_path / "out", source=True)["documents"] == 5

@@ -3,11 +3,15 @@
 import functools
 import itertools
 import json
+import random
+import string
 from pathlib import Path
 
 import datakit
 from tests import tokenizers as small
 from tests.outputs import examples, jsonl
+
+GITHUB_TOKEN = "ghp_" + "".join(random.Random(0).choices(string.ascii_letters + string.digits, k=36))
 
 
 def run(folder, records, tokenizer="gpt2", **settings):

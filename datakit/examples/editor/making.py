@@ -10,33 +10,32 @@ Steps 2 and 3 count in the tokens of the uncut files, and leave a margin for the
 all the same is left out, since these examples are only samples of their files.
 """
 
-import dataclasses
-from collections.abc import Sequence
-
 import numpy as np
 import pyarrow as pa
 
 from datakit import documents
+from datakit.arrays.copying import take
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import from_column, offsets_of
-from datakit.arrays.randomness import content_keys, seed_key
 from datakit.errors import UsageError
 from datakit.examples.editor.columns import IdColumn, RequestEncoder, constant_column, join_columns, snippet_columns
-from datakit.examples.editor.cursors import Cursors, EarlierMiddles, Windows, choose_cursors, choose_earlier, choose_windows, wants_earlier
+from datakit.examples.editor.cursors import (
+    Cursors,
+    EarlierMiddles,
+    Windows,
+    choose_cursors,
+    choose_earlier,
+    choose_windows,
+    wants_earlier,
+)
 from datakit.examples.editor.reading import EditorReader
 from datakit.examples.editor.requests import SNIPPET_SHARE, RequestField
 from datakit.examples.formats import Format
 from datakit.examples.infill.making import BaseMaker, InfillKind
-from datakit.arrays.copying import take
 from datakit.examples.kind import Maker
-from datakit.examples.repository.regrouping import regroup
 from datakit.examples.settings import InfillCommand
-from datakit.filters.rules import filter_documents
-from datakit.runtime.run import Run
-from datakit.shards.examples import Examples, id_dtype
-from datakit.shards.ledger import Account, Ledger
-from datakit.sources.corpus import Portion, SourcePortion
-from datakit.sources.splits import TRAIN
+from datakit.shards.examples import Examples
+from datakit.shards.ledger import Ledger
 from datakit.tokenization.encoder import Encoder
 
 _CUT_MARGIN = 6  # Tokens.

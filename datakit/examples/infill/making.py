@@ -33,13 +33,12 @@ from datakit.examples.infill.spans import ChooseSpans, choose_spans
 from datakit.examples.kind import Kind, Maker
 from datakit.examples.pieces import SPAN_MARGIN, SplitRules, split_documents
 from datakit.examples.reading import ExampleReader, S
-from datakit.runtime.run import Run
-from datakit.sources.corpus import Portion, SourcePortion
-from datakit.shards.ledger import Account
-from datakit.examples.settings import SYNTAX, InfillCommand, InfillSettings, MakingSettings
+from datakit.examples.settings import SYNTAX, InfillCommand, InfillSettings
 from datakit.filters.rules import filter_documents, token_failures
+from datakit.runtime.run import Run
 from datakit.shards.examples import IGNORED, Examples, id_dtype
-from datakit.shards.ledger import Ledger
+from datakit.shards.ledger import Account, Ledger
+from datakit.sources.corpus import Portion, SourcePortion
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import vocabulary
 

@@ -7,33 +7,29 @@
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from datakit import documents
+from datakit.arrays.copying import take
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, from_column, from_texts, offsets_of, to_numpy
-from datakit.arrays.randomness import content_keys, seed_key
+from datakit.arrays.randomness import draw
 from datakit.arrays.tokens import Tokens
 from datakit.arrays.utf8 import CARRIAGE_RETURN, LINE_FEED, LONGEST_CHARACTER
 from datakit.examples.formats import REPOSITORY_LAYOUTS, Format, M, repository_layout
 from datakit.examples.infill.assembly import ATTEMPTS
 from datakit.examples.infill.making import BaseMaker, InfillKind, choosing_spans, in_groups, infill_rules, join_groups
-from datakit.arrays.copying import take
-from datakit.arrays.randomness import draw
 from datakit.examples.infill.spans import NO_CUT, ChooseSpans
 from datakit.examples.kind import Maker
 from datakit.examples.pieces import PIECE, SPAN_MARGIN, draw_infill, find_end
 from datakit.examples.repository.reading import RepositoryReader, repositories_and_paths
-from datakit.examples.repository.regrouping import regroup
 from datakit.examples.settings import TOKEN, InfillCommand
-from datakit.runtime.run import Run
-from datakit.shards.examples import IGNORED, Examples, id_dtype
-from datakit.shards.ledger import Account, Ledger
-from datakit.sources.corpus import Portion, SourcePortion
+from datakit.shards.examples import IGNORED, Examples
+from datakit.shards.ledger import Ledger
 from datakit.tokenization.encoder import Encoder
 
 # These count tokens.
@@ -66,7 +62,7 @@ class _FilePiece(NamedTuple):
     stop: int
 
 
-class _TokenizedFiles(NamedTuple):
+class _Files(NamedTuple):
     texts: Tokens
     repositories: Tokens  # Their names.
     paths: Tokens
@@ -107,7 +103,7 @@ class RepositoryMaker(BaseMaker[InfillCommand]):
         repositories = self._tokenize(from_texts(repository_names))
         paths = self._tokenize(from_texts(path + "\n" for path in path_names))
         batch, tokens, examples = self._split(batch, self._tokenize(texts), repositories, paths)
-        files = _TokenizedFiles(tokens, repositories, paths, _last_in_repository(batch))
+        files = _Files(tokens, repositories, paths, _last_in_repository(batch))
         targets = self._targets(tokens, examples, self.keys(texts))
         owners, numbers, firsts, _ = _as_columns([pieces[0] for pieces in examples])
         with choosing_spans(batch, self.settings, ledger) as choose:
@@ -153,7 +149,7 @@ class RepositoryMaker(BaseMaker[InfillCommand]):
             targets[i] = (*piece, *_byte_range(tokens, piece), key, *draw_infill(key, self._rules), self._room)
         return targets
 
-    def _ids(self, files: _TokenizedFiles, examples: _Pieces, targets: Array, choose: ChooseSpans, ledger: Ledger) -> Ragged:
+    def _ids(self, files: _Files, examples: _Pieces, targets: Array, choose: ChooseSpans, ledger: Ledger) -> Ragged:
         """Each example's ids. Cuts that do not fit the row are drawn again.
 
         The last resort is to cut between tokens and keep the ids of the first tokenization, which always fit.
@@ -186,7 +182,7 @@ class RepositoryMaker(BaseMaker[InfillCommand]):
         values = np.concatenate([np.zeros(0, self.dtype), *in_order], dtype=self.dtype, casting="unsafe")
         return Ragged(values, offsets_of([len(ids) for ids in in_order]))
 
-    def _parts(self, files: _TokenizedFiles, pieces: list[_FilePiece], order: int, cuts: list[int]) -> _Parts:
+    def _parts(self, files: _Files, pieces: list[_FilePiece], order: int, cuts: list[int]) -> _Parts:
         """The example with these pieces. `cuts` are the edges of the last one's middle, or none if it is plain."""
         *earlier, last = pieces
         context = [(_whole(files.paths, piece.document), _segments(files.texts, piece, [])[0]) for piece in earlier]

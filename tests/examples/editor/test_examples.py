@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import datakit
-from datakit.examples.formats import FORMATS
+from datakit.examples.formats import FORMATS, default_format, servable_format
 from tests import tokenizers as small
 from tests.examples.editor.support import STDLIB_JSON, requests, shop, write_files
 from tests.inspecting.support import command, inspected
@@ -148,6 +148,35 @@ def test_the_preset_keeps_the_format_of_a_model_that_infills(tmp_path, name, tok
     assert again["formats"][0]["name"] == format
 
 
+def test_mellum_is_known_by_its_vocabulary_and_not_by_its_path(tmp_path):
+    source = jsonl(tmp_path / "in.jsonl", ["x = 1\ny = 2\n"])
+    starcoder = with_tokens("digits", tmp_path / "compared-with-Mellum")
+    assert infill(source, tmp_path / "out", starcoder, preset="editor")["formats"][0]["name"] == "starcoder"
+
+    vocab = {*FORMATS["starcoder"].sentinels, *map(str, range(98_301))}
+    assert default_format(vocab, {}).name == servable_format(vocab, {}).name == "mellum"
+    assert default_format(vocab, {"infill_format": "starcoder"}).name == "starcoder"
+
+
+@pytest.mark.parametrize(("name", "extra"), [("gpt2", []), ("qwen2", ["<|repo_name|>", "<|file_sep|>"])])
+def test_train_on_file_leaves_out_just_what_stands_before_the_file(tmp_path, name, extra):
+    source = write_files(tmp_path / "shop", shop(6))
+    tokenizer = with_tokens(name, tmp_path / "tokenizer", *extra)
+    flags = {"preset": "editor", "format": "qwen"}
+    infill(source, tmp_path / "middle", tokenizer, **flags, train_on="middle")
+    counts = infill(source, tmp_path / "file", tokenizer, **flags, train_on="file")["counts"]
+    first_sentinel = small.reference(tmp_path / "file/tokenizer").token_to_id("<|fim_prefix|>")
+    trained = 0
+    for example, other in zip(examples(tmp_path / "file"), examples(tmp_path / "middle"), strict=True):
+        ids = example["input_ids"]
+        start = ids.index(first_sentinel)
+        assert ids == other["input_ids"]
+        assert example["labels"] == [-100] * start + ids[start:]
+        trained += len(ids) - start
+    assert counts["tokens"]["trained"] == trained < counts["tokens"]["out"]
+    assert datakit.verify(tmp_path / "file", source=True)["documents"] == 6
+
+
 def test_a_flag_overrides_the_preset(tmp_path):
     source = write_files(tmp_path / "shop", shop(2))
     manifest = infill(source, tmp_path / "out", preset="editor", train_on="all", format="starcoder")
@@ -160,9 +189,10 @@ def test_a_flag_overrides_the_preset(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"spans": "editor=0.5,char=0.5"}, "stands alone"),
+        ({"spans": "editor=0.5,char=0.5"}, "cannot be mixed"),
         ({"spans": "editor", "rate": 0.3}, "Leave out --rate"),
         ({"spans": "editor", "repo_level": True}, "add --context related"),
+        ({"train_on": "file"}, "is for editor examples"),
         ({"context": "related"}, "Add --spans editor"),
         ({"preset": "editor", "format": "codegen"}, "cannot send the format codegen"),
         ({"preset": "editor", "seq_len": 12}, "Give at least"),

@@ -1,12 +1,11 @@
 import functools
-import logging
 import shutil
 
 import pytest
 
 import datakit
 from datakit import documents
-from datakit.commands.example_tasks import ExampleTasks
+from datakit.commands.pipeline import ExampleTasks
 from datakit.examples.repository import making as repositories
 from datakit.examples.repository import regrouping
 from tests import tokenizers as small
@@ -40,14 +39,13 @@ def test_one_large_repository_is_spread_over_tasks_in_small_batches(tmp_path, mo
     assert datakit.verify(out, source=True)["documents"] == 80
 
 
-def test_validation_takes_whole_repositories(tmp_path, caplog):
+def test_validation_takes_whole_repositories(tmp_path):
     out = infill(tmp_path, corpus(40, 3), valid_fraction=0.3, task_bytes=20_000, seq_len=256)
     train, held_out = ({files_of(each)[0] for each in shown(out, split)} for split in ("train", "validation"))
     assert len(train) + len(held_out) == len(train | held_out) == 40
     assert 5 < len(held_out) < 20
-    with caplog.at_level(logging.WARNING, "datakit"):
+    with pytest.raises(datakit.DatakitError, match="--valid-fraction"):
         infill(tmp_path, TWO, valid_fraction=1e-9)
-    assert "none of these fell to validation" in caplog.text
 
 
 @pytest.mark.parametrize(("held_out", "warnings"), [("r", 1), ("other", 0)])
