@@ -96,7 +96,7 @@ def test_pack_joins_inputs_only_if_they_have_as_many_draws():
     infill("c")
     datakit.pack("a", "b", out="ab", workers=1)
     assert datakit.verify("ab", source=True)["documents"] == 2 * DOCUMENTS
-    with pytest.raises(datakit.DatakitError, match=r"has 2 draws and .*c has 1.*Pack them apart"):
+    with pytest.raises(datakit.DatakitError, match=r"has 2 draws and .*c has 1.*Pack them separately"):
         datakit.pack("a", "c", out="ac", workers=1)
 
 

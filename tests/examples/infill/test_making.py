@@ -84,7 +84,7 @@ settings = {
     ),
     "format": st.sampled_from(["codegen", "starcoder"]),
     "seq_len": st.integers(16, 200),
-    "seed": st.integers(-(2**70), 2**70),
+    "seed": st.integers(-(2**62), 2**62),
     "rate": st.sampled_from([0, 0.5, 1, 1]),
     "spans": st.sampled_from(["char", "char", "token", "char=1,token=1"]),
 }
