@@ -10,9 +10,10 @@ import pyarrow as pa
 from datakit import storage
 from datakit.arrays.ragged import from_column
 from datakit.errors import DatakitError
+from datakit.shards import row_index
 from datakit.shards.examples import id_dtype, shard_schema
 from datakit.shards.manifest import Shard, TokenManifest
-from datakit.shards.output import MAKE_AGAIN, MANIFEST, check_checksum
+from datakit.shards.output import MAKE_AGAIN, MANIFEST, WORK, check_checksum
 from datakit.storage.checksums import Checksum
 
 _ROW_GROUP_BYTES = 8 << 20
@@ -23,27 +24,38 @@ def shard_file(split: str, number: int, extension: str = "arrow") -> str:
 
 
 class ShardWriter(contextlib.ExitStack):
-    """Writes `folder/file`. The file appears, and `shard` describes it, once the `with` block ends without an error."""
+    """Writes `folder/file`. The file appears, and `shard` describes it, once the `with` block ends without an error.
+
+    Its row index is written too, unless it is a scratch file.
+    """
 
     def __init__(self, folder: str, file: str, split: str, schema: pa.Schema) -> None:
         super().__init__()
-        self.shard = Shard(file=file, split=split, rows=0, examples=0, tokens=0, bytes=0, checksum="")
+        self.shard = Shard(file, split)
+        self._folder = folder
+        self._has_index = not file.startswith(f"{WORK}/")
+        self._index = bytearray()
         self._sink = self.enter_context(storage.create(storage.join(folder, file)))
         self._stream = pa.ipc.new_stream(pa.PythonFile(self._sink, "w"), schema)
         self.push(self._end_stream)
 
     def write(self, batch: pa.RecordBatch) -> None:
         self._stream.write_batch(batch)
+        if self._has_index:
+            self._index += row_index.index_entries(batch)
         packed = "seq_lengths" in batch.schema.names
         self.shard.rows += len(batch)
         self.shard.examples += len(from_column(batch["seq_lengths"]).values) if packed else len(batch)
         self.shard.tokens += len(from_column(batch["input_ids"]).values)
 
     def _end_stream(self, error_type: object, *_: object) -> None:
-        if error_type is None:
-            self._stream.close()
-            self.shard.bytes = self._sink.size
-            self.shard.checksum = self._sink.checksum
+        if error_type is not None:
+            return
+        self._stream.close()
+        self.shard.bytes = self._sink.size
+        self.shard.checksum = self._sink.checksum
+        if self._index:
+            storage.write_bytes(storage.join(self._folder, row_index.index_file(self.shard)), bytes(self._index))
 
 
 def write_shard(folder: str, file: str, split: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Shard:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from datakit import documents, storage
-from datakit.arrays.ragged import to_numpy
+from datakit.arrays.ragged import from_texts, to_numpy, to_strings
 from datakit.errors import DatakitError
 from datakit.shards.document_list import ListWriter
 from datakit.shards.files import ParquetWriter
@@ -80,10 +80,12 @@ class Ledger:
 
 
 def _listing(dropped: pa.RecordBatch) -> pa.RecordBatch:
-    """Rows of dropped.parquet. A document with no detail gets the start of its text."""
+    """Rows of dropped.parquet. A document with no detail gets the start of its text, unless it was ruled out."""
     import pyarrow.compute as pc
 
     excerpts = pc.utf8_slice_codeunits(dropped["content"], 0, _EXCERPT_CHARACTERS)
+    is_ruled_out = pc.is_in(dropped["reason"], to_strings(from_texts([documents.WHERE, documents.EXCLUDED])))
+    excerpts = pc.if_else(is_ruled_out, pa.nulls(len(dropped), excerpts.type), excerpts)
     details = pc.coalesce(dropped["detail"], excerpts)
     columns = [dropped["source"], dropped["reason"], details]
     copies = [pa.concat_arrays([column]) for column in columns]  # A view would keep the batch's text in memory.
