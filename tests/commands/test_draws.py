@@ -75,7 +75,7 @@ def test_draws_follow_from_the_seed_alone():
 def test_pack_keeps_the_draws_apart_and_gives_the_bytes_of_the_flag(both_rounds, monkeypatch):
     if both_rounds:
         monkeypatch.setattr(rounds, "_SMALL_TOKENS", 1)
-        monkeypatch.setattr(rounds, "_PLACES_FOR_EACH_FREE", 8)
+        monkeypatch.setattr(rounds, "_FULL_WITHIN", 8)
     infill("examples", draws=2, valid_fraction=0)
     flagged = infill("flagged", draws=2, valid_fraction=0, pack=True)
     packed = datakit.pack("examples", out="packed", workers=1)
