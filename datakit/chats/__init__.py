@@ -1,1 +1,1 @@
-"""One shape of message, chat templates, and labels."""
+"""Chats: read from any layout, rendered with a model's template, and labelled."""

@@ -1,4 +1,6 @@
-"""Rendered chats into ids and labels, a whole batch at a time.
+"""Turning rendered chats into ids and labels, and checking those labels.
+
+`encode_chats` works on a whole batch:
 
 1. The chats' text is cut at its control tokens into stretches, which are tokenized as ordinary text.
 2. Each stretch's ids are followed by the id of the control token after it.
@@ -6,6 +8,7 @@
 """
 
 import itertools
+import json
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +16,16 @@ import numpy as np
 from datakit.arrays.copying import copy_ranges, take_ranges
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, from_texts, offsets_of
-from datakit.arrays.tokens import Tokens
+from datakit.chats.messages import Message
 from datakit.chats.rendering import Rendered
-from datakit.shards.schema import IGNORED
-from datakit.tokenization.anatomy import steps
+from datakit.chats.values import PHRASE, leaves
+from datakit.shards.examples import IGNORED
 from datakit.tokenization.encoder import Encoder
+from datakit.tokenization.tokenizer import steps
+from datakit.tokenization.tokens import Tokens
 
 
-class Encoded(NamedTuple):
+class EncodedChats(NamedTuple):
     ids: Ragged  # Of each chat.
     labels: Array  # Flat, beside `ids.values`.
     changed: Array  # Which chats the tokenizer's normalizer has changed.
@@ -37,7 +42,7 @@ class _Stretches(NamedTuple):
     follows_cut: Array  # Which stretches get no implicit leading space.
 
 
-def encode_chats(encoder: Encoder, chats: list[Rendered]) -> Encoded:
+def encode_chats(encoder: Encoder, chats: list[Rendered]) -> EncodedChats:
     texts = from_texts(chat.text for chat in chats)
     controls, control_chats = _table([chat.controls for chat in chats], 3)
     stretches = _cut(encoder, texts, controls[:, :2] + texts.offsets[control_chats, None], control_chats)
@@ -56,7 +61,7 @@ def encode_chats(encoder: Encoder, chats: list[Rendered]) -> Encoded:
     labels = np.full(len(ids), IGNORED, np.int32)
     copy_ranges(ids.view(np.int32), first, np.maximum(stop - first, 0), labels, first)
     changed = np.diff(offsets_of(tokens.changed)[stretches.chat_offsets]) > 0
-    return Encoded(Ragged(ids, id_offsets[stretches.chat_offsets]), labels, changed)
+    return EncodedChats(Ragged(ids, id_offsets[stretches.chat_offsets]), labels, changed)
 
 
 def _table(lists: list[list[int]], width: int) -> tuple[Array, Array]:
@@ -109,3 +114,55 @@ def _normalized_places(encoder: Encoder, stretches: _Stretches, stretch: Array, 
     first_of_stretch = np.flatnonzero(is_first)[np.cumsum(is_first) - 1]
     normalized: Array = sums[1:] - sums[first_of_stretch]
     return normalized
+
+
+def wrong_label(messages: list[Message], text: bytes, edges: list[int], may_pass_over: bool = False) -> str | None:
+    """For `verify`: what is wrong with a chat's labels, if anything. It shares nothing with the method that made them.
+
+    The text is divided into what is trained and what is not. Each message's phrases must then be found on its own side,
+    in the order of the messages. `edges` are each trained stretch's start and end, and then the end of the example.
+    `may_pass_over` allows a whole answer to be untrained, as a template's `{% generation %}` blocks may ask.
+    """
+    cuts = [0, *edges]
+    stretches = [text[start:end] for start, end in zip(cuts, edges, strict=False)]
+    truncated = text[edges[-1] :]  # It has no labels, so it may stand for either side.
+    sides = {False: b"".join(stretches[0::2]) + truncated, True: b"".join(stretches[1::2]) + truncated}
+    cursors = {False: 0, True: 0}
+    for i, message in enumerate(messages):
+        is_trained = message["role"] == "assistant" and message.get("weight") != 0
+        may_be_moved = message["role"] in ("system", "developer")
+        cursor = 0 if may_be_moved else cursors[is_trained]
+        found = {phrase: _find(sides[is_trained], phrase, cursor) for phrase in _phrases(message)}
+        ends = [end for end in found.values() if end is not None]
+        if may_pass_over and is_trained and all(_find(sides[False], phrase, cursors[False]) for phrase in found):
+            continue
+        # A phrase that is nowhere in the text was rewritten by the template or the tokenizer.
+        misplaced = next((phrase for phrase, end in found.items() if end is None and phrase.encode() in text), None)
+        if misplaced:
+            fault = "is not trained on" if is_trained else "is trained on"
+            return f"message {i + 1} {fault}, at {misplaced[:40]!r}."
+        # Some templates sort the results of parallel calls.
+        results_follow = message["role"] == "tool" and i + 1 < len(messages) and messages[i + 1]["role"] == "tool"
+        if ends and not may_be_moved and not results_follow:
+            cursors[is_trained] = min(ends)
+    return None
+
+
+def _phrases(message: Message) -> list[str]:
+    """Reasoning is not among them, since a template may leave it out."""
+    content = message["content"]
+    if message["role"] == "assistant":
+        content = content.rpartition("</think>")[2]
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    texts = [content, *(leaf for leaf in leaves(calls) if isinstance(leaf, str))]
+    phrases = (phrase.strip() for text in texts for phrase in PHRASE.findall(text))
+    return [phrase for phrase in phrases if phrase]
+
+
+def _find(side: bytes, phrase: str, cursor: int) -> int | None:
+    """Where the phrase ends, as it is or in ASCII JSON."""
+    for form in (phrase.encode(), json.dumps(phrase)[1:-1].encode()):
+        found = side.find(form, cursor)
+        if found >= 0:
+            return found + len(form)
+    return None

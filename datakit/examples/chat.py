@@ -1,18 +1,235 @@
-"""Stands in until kinds/chat.py is moved here."""
+"""Chats: each example is one chat in its model's template, with labels on the assistant's words."""
 
-# ruff: noqa
-# type: ignore
-from datakit.examples.reading import ExampleReader
-from datakit.kinds import chat
+import dataclasses
+import datetime
+import os
+from collections.abc import Sequence
+from typing import Any, Self
 
-ExampleReader.note = ExampleReader.record
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from datakit import documents, storage
+from datakit.arrays.copying import take, take_ranges
+from datakit.arrays.kernels import Array
+from datakit.arrays.ragged import Ragged, from_column, from_texts, offsets_of
+from datakit.chats.labels import encode_chats, wrong_label
+from datakit.chats.rendering import Rendered, Renderer, variables_and_tags
+from datakit.chats.reporting import chat_warnings, count_turns
+from datakit.chats.values import Unusable
+from datakit.errors import DatakitError, UsageError
+from datakit.examples.digests import DigestIndex, DigestWriter, pieces_match
+from datakit.examples.formats import Format
+from datakit.examples.kind import Kind, Maker
+from datakit.examples.reading import ExampleReader, IndexedExample, Mismatch, ParsedExample, SourceDocument, TextRange
+from datakit.examples.settings import TokenizeCommand
+from datakit.filters.rules import filter_documents, text_failures, token_failures
+from datakit.filters.settings import FilterSettings
+from datakit.runtime.outputs import saved_identity
+from datakit.shards.examples import IGNORED, Examples, id_dtype
+from datakit.shards.ledger import Ledger
+from datakit.shards.manifest import TokenManifest
+from datakit.tokenization.encoder import Encoder
+from datakit.tokenization.tokenizer import Tokenizer
+
+_NO_TEXT = Rendered(b"", [], [], [])
+_UTF8_CONTINUATIONS = range(0x80, 0xC0)
 
 
-class ChatReader(chat.ChatUndoer):
-    record = chat.ChatUndoer.note
-    spell = lambda self, ids: self.encoder.spell(ids)
+class ChatMaker:
+    def __init__(self, encoder: Encoder, settings: TokenizeCommand) -> None:
+        self._encoder = encoder
+        self._settings = settings
+        self._added_ids = {token["content"]: token["id"] for token in encoder.tokenizer.spec["added_tokens"]}
+        self._renderer = Renderer(encoder.tokenizer, settings.tokenize.chat_date)
+
+    def screen(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return filter_documents(batch, FilterSettings())
+
+    def make(self, batch: pa.RecordBatch, ledger: Ledger) -> Examples:
+        contents = batch["content"].to_pylist()
+        batch, rendered = self._render(batch, contents)
+        ids, labels, changed = encode_chats(self._encoder, rendered)
+        lengths = self._truncated(ids) if self._settings.tokenize.overflow == "truncate" else ids.lengths
+        starts = ids.offsets[:-1]
+        trained_before = offsets_of(labels != IGNORED)
+        # Nothing predicts an example's first token, so it does not count.
+        trained = trained_before[starts + lengths] - trained_before[starts + np.minimum(lengths, 1)]
+
+        failures: list[tuple[str, Array]] = []
+        if self._settings.filters != FilterSettings("none"):
+            failures += text_failures(from_texts(map(_said, contents)), self._settings.filters)
+        failures += token_failures(ids.lengths, self._settings.token_filters)
+        failures += [("too_long", lengths > self._settings.example.seq_len), ("no_assistant_token", trained == 0)]
+        for reason, mask in failures:
+            batch = documents.drop(batch, mask, reason)
+
+        kept = np.flatnonzero(documents.is_kept(batch))
+        kept_ids = take_ranges(ids.values, starts[kept], lengths[kept])
+        kept_labels = take_ranges(labels, starts[kept], lengths[kept])
+        lost = (ids.lengths - lengths)[kept]
+        controls = int(np.isin(kept_ids.values, self._encoder.tokenizer.special_ids, kind="table").sum())
+        ledger.settle(batch, lengths)
+        ledger.add("documents.changed_by_tokenizer", changed[kept].sum())
+        ledger.add("documents.truncated", np.count_nonzero(lost))
+        ledger.add("examples.total", len(kept))
+        ledger.add("tokens.source", len(kept_ids.values) - controls)
+        ledger.add("tokens.sentinels", controls)
+        ledger.add("tokens.trained", trained[kept].sum())
+        ledger.add("tokens.truncated", lost.sum())
+        count_turns([rendered[i] for i in kept.tolist()], self._added_ids, ledger)
+
+        narrow = Ragged(kept_ids.values.astype(id_dtype(self._encoder.tokenizer.vocab_size)), kept_ids.offsets)
+        sources = take(from_column(batch["source"]), kept)
+        return Examples(narrow, sources, np.zeros(len(kept), np.int32), kept_labels.values)
+
+    def _render(self, batch: pa.RecordBatch, contents: list[str]) -> tuple[pa.RecordBatch, list[Rendered]]:
+        """The chats as text, and the batch with those dropped that cannot be labelled."""
+        rendered = []
+        reasons: list[str | None] = [None] * len(contents)
+        details: list[str | None] = [None] * len(contents)
+        for i, content in enumerate(contents):
+            try:
+                rendered.append(self._renderer.render(content))
+            except Unusable as error:
+                rendered.append(_NO_TEXT)
+                reasons[i] = error.reason
+                details[i] = str(error)
+        if any(reasons):
+            for name, values in (("reason", reasons), ("detail", details)):
+                batch = documents.with_column(batch, name, pa.array(values, pa.large_string()))
+        return batch, rendered
+
+    def _truncated(self, ids: Ragged) -> Array:
+        """The lengths that fit a row, ending at a whole character."""
+        lengths: Array = np.minimum(ids.lengths, self._settings.example.seq_len)
+        spellings = self._encoder.spellings
+        for i in np.flatnonzero(lengths < ids.lengths).tolist():
+            while spellings and lengths[i] and spellings.item(ids.item(i)[lengths[i]])[0] in _UTF8_CONTINUATIONS:
+                lengths[i] -= 1
+        return lengths
 
 
-class ChatKind(chat.ChatKind):
+def _said(content: str) -> str:
+    """What the character filters measure: the messages' text, a line apart."""
+    return "\n".join(message["content"] for message in msgspec.json.decode(content)["messages"])
+
+
+class ChatReader(ExampleReader[TokenizeCommand]):
+    """A chat's control tokens are a part of its text, in whatever order its template has them."""
+
+    def __init__(self, formats: Sequence[Format], tokenizer: Tokenizer) -> None:
+        super().__init__(formats, tokenizer)
+        self._renderers: dict[str | None, Renderer] = {}  # By date.
+
+    def read(self, example: IndexedExample) -> ParsedExample | None:
+        if example.labels is None:
+            return None
+        return ParsedExample([TextRange(0, len(example.ids), [0])], infilled=False)
+
+    def fault(self, example: IndexedExample) -> str | None:
+        edges = _trained_edges(example)
+        if not len(edges):
+            return "has no token that is trained on"
+        for start, end in edges.reshape(-1, 2).tolist():
+            stop_follows = end < len(example.ids) and example.ids[end] == self.tokenizer.eos_id
+            if stop_follows and not self.tokenizer.is_control[example.ids[start:end]].any():
+                return "has an answer whose end token is not trained on"
+        return None
+
+    def record(self, example: IndexedExample, parsed: ParsedExample, digests: DigestWriter) -> None:
+        super().record(example, parsed, digests)
+        edges = [*_trained_edges(example).tolist(), len(example.ids)]
+        digests.add_marks(example.source, [example.offsets[edge] - example.offsets[0] for edge in edges])
+
+    def matches(self, document: SourceDocument, settings: TokenizeCommand, digests: DigestIndex) -> bool:
+        date = settings.tokenize.chat_date
+        if date not in self._renderers:
+            self._renderers[date] = Renderer(self.tokenizer, date)
+        if not document.text:
+            return False
+        try:
+            rendered = self._renderers[date].render(document.text)
+        except Unusable as error:
+            raise Mismatch(f"is not listed as dropped, but {error}") from None
+        text = self.encoder.spell(encode_chats(self.encoder, [rendered]).ids.values)
+        if not pieces_match(digests.pieces(document.source), text, settings.tokenize.overflow == "truncate"):
+            return False
+        # Beside plain texts, a chat whose only control token is its last is read as one of them, and is not recorded.
+        edges = digests.marks(document.source)
+        if not edges:
+            return True
+        chat = msgspec.json.decode(document.text)
+        may_pass_over = self._renderers[date].has_generation_blocks("tools" in chat)
+        problem = wrong_label(chat["messages"], text, edges, may_pass_over)
+        if problem:
+            raise Mismatch(f"{problem} Make the output again with --overwrite.")
+        return True
+
+
+def _trained_edges(example: IndexedExample) -> Array:
+    """The start and end of each run of trained tokens, one after the other."""
+    assert example.labels is not None
+    return np.flatnonzero(np.diff(example.labels != IGNORED, prepend=False, append=False))
+
+
+class ChatKind(Kind[TokenizeCommand]):
     reader = ChatReader
-    from_settings = classmethod(chat.ChatKind.settle.__func__)
+
+    @classmethod
+    def from_settings(cls, settings: TokenizeCommand, spec: dict[str, Any], config: dict[str, Any]) -> Self:
+        own = settings.tokenize
+        if own.overflow == "split" or own.suffix:
+            raise UsageError("A chat is never split and takes no --suffix. Its --overflow is drop or truncate.")
+        if own.chat_template:
+            is_inline = "{{" in own.chat_template or "{%" in own.chat_template
+            config["chat_template"] = own.chat_template if is_inline else _read_template(own.chat_template)
+        if not config.get("chat_template"):
+            raise DatakitError(
+                f'The tokenizer "{settings.tokenizer.tokenizer}" has no chat template. '
+                "Give a chat model as --tokenizer, or add --chat-template."
+            )
+        date = _date(settings, str(config["chat_template"]))
+        own = dataclasses.replace(own, overflow=own.overflow or "drop", chat_date=date)
+        try:
+            variables, tags = variables_and_tags(config, date)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise DatakitError(
+                f"The chat template fails on a question and its answer: {error}. Mend it, or give --chat-template."
+            ) from None
+        for token in spec.get("added_tokens") or []:
+            token["special"] |= token["content"] in tags  # Or a message that spells one would start a turn.
+        source = dataclasses.replace(settings.source, template_columns=settings.source.template_columns or variables)
+        return cls(dataclasses.replace(settings, source=source, tokenize=own))
+
+    @property
+    def has_labels(self) -> bool:
+        return True
+
+    def maker(self, encoder: Encoder) -> Maker:
+        return ChatMaker(encoder, self.settings)
+
+    def warnings(self, manifest: TokenManifest) -> list[str]:
+        return chat_warnings(manifest, storage.normalize(self.settings.out))
+
+
+def _read_template(path: str) -> str:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            return file.read()
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or "not UTF-8"
+        raise DatakitError(f"{path}: {cause}. Give --chat-template a Jinja template, or a file with one.") from None
+
+
+def _date(settings: TokenizeCommand, template: str) -> str | None:
+    """The date that the template is told. A run keeps its date when it resumes a day later."""
+    date = settings.tokenize.chat_date
+    if not date and "strftime_now" in template:
+        earlier = None if settings.run.overwrite else saved_identity(storage.normalize(settings.out))
+        date = str((earlier and earlier.settings.get("chat_date")) or datetime.date.today())
+    try:
+        return datetime.date.fromisoformat(date).isoformat() if date else None
+    except ValueError:
+        raise UsageError(f'--chat-date "{date}" is no date. Write it as year-month-day: 2026-12-25.') from None

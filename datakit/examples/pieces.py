@@ -73,7 +73,7 @@ def _split(tokens: Tokens, keys: Array, wanted: Array, rules: SplitRules, pieces
     """
     data = tokens.texts.values
     starts = tokens.starts
-    boundaries = tokens.walls
+    boundaries = tokens.boundaries
     count = 0
     for document in range(len(keys)):
         first = tokens.ids.offsets[document]

@@ -41,7 +41,15 @@ FAMILIES = {
     "DeepSeek": Family(
         middle_ends=("<｜end▁of▁sentence｜>",),
         turn_ends=("<|EOT|>",),
-        others=("<pad>", "<|User|>", "<|Assistant|>", "<｜User｜>", "<｜Assistant｜>", "<｜System｜>"),
+        others=(
+            "<pad>",
+            "<|User|>",
+            "<|Assistant|>",
+            "<｜User｜>",
+            "<｜Assistant｜>",
+            "<｜System｜>",
+            *(f"<｜{edge}▁of▁{part}｜>" for edge in ("begin", "end") for part in ("repo▁name", "file▁name", "file")),
+        ),
     ),
     "Llama": Family(
         middle_ends=("<|end_of_text|>", "▁<EOT>"),

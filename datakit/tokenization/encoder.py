@@ -10,26 +10,44 @@ import pyarrow as pa
 from datakit.arrays.copying import concatenate, take
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, RaggedBuilder, from_texts, read_only, replace_items, to_strings
-from datakit.arrays.tokens import Tokens
 from datakit.arrays.utf8 import FIRST_NON_ASCII, LONGEST_CHARACTER, starts_character
 from datakit.errors import DatakitError
-from datakit.tokenization import anatomy, guard, schemes
-from datakit.tokenization.fast import Gigatoken
-from datakit.tokenization.placing import misspelled, place_tokens, spell
-from datakit.tokenization.reference import Reference
-from datakit.tokenization.tokenizer import Tokenizer
-from datakit.tokenization.windows import Engine, encode_any_length, encode_in_windows
-from datakit.tokenization.word_cache import WordCache
+from datakit.tokenization.engines import Engine, Reference, WordCache, encode_any_length, encode_in_windows
+from datakit.tokenization.gigatoken_engine import Gigatoken
+from datakit.tokenization.known_configs import (
+    GIGATOKEN,
+    WORD_CACHE,
+    find_boundaries,
+    known_pre_tokenizer,
+    no_boundaries,
+    unknown_part,
+)
+from datakit.tokenization.tokenizer import Json, Tokenizer, is_byte_level, steps
+from datakit.tokenization.tokens import Tokens, misspelled, place_tokens, spell
 from datakit.wording import first_line
 
 _SAMPLE_BYTES = 1024
 _SAMPLES_BEFORE_RUN = 16
 _SAMPLES_PER_TASK = 2
 _FAST_ENGINES: dict[str, Callable[[Tokenizer, Array], Engine]] = {
-    schemes.GIGATOKEN: Gigatoken,
-    schemes.WORD_CACHE: WordCache,
+    GIGATOKEN: Gigatoken,
+    WORD_CACHE: WordCache,
 }
 _AT_A_TIME = 1 << 20  # Bytes, for steps that need many times their size in memory.
+
+_PROBED_TOKENS = 40  # So many of the first added tokens are probed, and so many of the last.
+_PROBES = [
+    "",
+    " ",
+    "a",
+    " leading and trailing  ",
+    "\n\n\tpublic static void main(String[] args) {\r\n        return x1 +  0x1F_00L;\n    }\n\n\n",
+    "I'm sure THEY'RE fine, it's 1234567 o'clock; we'LL see 'd' ''s",
+    "".join(" " * n + "x" + "\t" * (n % 11) + "\n" for n in range(0, 40, 3)) + " " * 70,
+    "".join(map(chr, range(128))),
+    "naïve cafe\u0301 Ångström \u212b ½ ² ٣ Привет мир 日本語のテキスト 한국어 \u00a0\u2003\u0085x ▁▁a",
+    "emoji 👩‍💻🙂 \u088f's \u07fd\u0334 \U00050000\ufeff\ufffd\ufdd3 end",
+]
 
 
 class _Engines(NamedTuple):
@@ -44,28 +62,27 @@ class Encoder:
 
     def __init__(self, tokenizer: Tokenizer, engine: str = "auto") -> None:
         self.tokenizer = tokenizer
-        self._after_cut = anatomy.after_cut(tokenizer)
-        self.leading_space = self._after_cut is not tokenizer
-        self.spellings = anatomy.spellings(tokenizer)
+        self.leading_space = tokenizer.after_cut is not tokenizer
+        self.spellings = tokenizer.spellings
         self._widths = None if self.spellings is None else self.spellings.lengths.astype(np.int32)
 
-        unknown = guard.unknown_part(tokenizer.spec)
-        self.walls = schemes.no_walls()
+        unknown = unknown_part(tokenizer.spec)
+        self.boundaries = no_boundaries()
         if not unknown and self.spellings is not None:
-            self.walls = schemes.find_walls(tokenizer.spec, self.spellings)
-        scheme = schemes.scheme_of(tokenizer.spec)
+            self.boundaries = find_boundaries(tokenizer.spec, self.spellings)
         # Only in texts with a byte from this one up can a normalizer make a change that keeps the length.
         self._least_changeable_byte = None
         if unknown:
             self._least_changeable_byte = 0
-        elif anatomy.is_byte_level(tokenizer.spec) and anatomy.steps(tokenizer.spec["normalizer"]):  # Then it is NFC.
+        elif is_byte_level(tokenizer.spec) and steps(tokenizer.spec["normalizer"]):  # Then it is NFC.
             self._least_changeable_byte = FIRST_NON_ASCII
 
         self._reference = Reference(tokenizer)
-        self._reference_after_cut = Reference(self._after_cut) if self.leading_space else self._reference
+        self._reference_after_cut = Reference(tokenizer.after_cut) if self.leading_space else self._reference
         self._use_reference(f"a faster engine is not known to be exact with {unknown}" if unknown else "as asked")
         if engine == "auto" and not unknown:
-            self._try_engine(scheme.engine if scheme else schemes.GIGATOKEN)
+            known = known_pre_tokenizer(tokenizer.spec)
+            self._try_engine(known.engine if known else GIGATOKEN)
 
     def _use_reference(self, reason: str) -> None:
         self._engines = _Engines(self._reference, self._reference_after_cut)
@@ -74,16 +91,16 @@ class Encoder:
 
     def _try_engine(self, name: str) -> None:
         try:
-            after_cut = _FAST_ENGINES[name](self._after_cut, self.walls)
-            # Without walls it divides no text, whose parts would each get a leading space.
-            at_start = Gigatoken(self.tokenizer, schemes.no_walls()) if self.leading_space else after_cut
+            after_cut = _FAST_ENGINES[name](self.tokenizer.after_cut, self.boundaries)
+            # Without boundaries it divides no text, whose parts would each get a leading space.
+            at_start = Gigatoken(self.tokenizer, no_boundaries()) if self.leading_space else after_cut
         except Exception as error:
             self._use_reference(f"{name} refuses this tokenizer ({first_line(error)})")
             return
         self._engines = _Engines(at_start, after_cut)
         self.engine = name
         self.reason = "a known config; it matches `tokenizers` on probes and on samples"
-        if not self._agrees(from_texts(guard.probes(self.tokenizer.spec))):
+        if not self._agrees(from_texts(_probes(self.tokenizer.spec))):
             self._use_reference(f"{self.engine} differs from `tokenizers` on a probe")
 
     def _agrees(self, texts: Ragged) -> bool:
@@ -155,7 +172,7 @@ class Encoder:
         places = starts.finish().values
         np.maximum.accumulate(places, out=places)  # Two windows may disagree where a normalizer removed text.
         unchanged = np.zeros(texts.size, bool)
-        return Tokens(texts, ids.finish(), places, unchanged, self.walls, self.walls, self.leading_space)
+        return Tokens(texts, ids.finish(), places, unchanged, self.boundaries, self.leading_space)
 
     def loosen(self, tokens: Tokens, documents: Array, characters: int) -> Tokens:
         """Tokenize some documents again in runs of so many characters, which gives them a place to cut after each.
@@ -202,7 +219,7 @@ class Encoder:
             del starts  # It is as large as the ids.
             texts, ids, changed = self._respell(texts, ids, np.flatnonzero(doubtful))
             starts, _ = place_tokens(texts, ids, self._widths)
-        return Tokens(texts, ids, starts, changed, self.walls, self.walls, self.leading_space)
+        return Tokens(texts, ids, starts, changed, self.boundaries, self.leading_space)
 
     def _respell(self, texts: Ragged, ids: Ragged, documents: Array) -> tuple[Ragged, Ragged, Array]:
         """The batch with these documents as their ids spell them, and which of its texts that has changed."""
@@ -221,6 +238,13 @@ class Encoder:
         changed = np.zeros(texts.size, bool)
         changed[list(new_texts)] = True
         return replace_items(texts, new_texts), replace_items(ids, new_ids), changed
+
+
+def _probes(spec: Json) -> list[str]:
+    """Texts on which the engines are compared before a run."""
+    added = [token["content"] for token in spec["added_tokens"]]
+    del added[_PROBED_TOKENS:-_PROBED_TOKENS]
+    return [*_PROBES, "".join(added), " x ".join(added), " ".join(reversed(added))]
 
 
 def _equal(first: Ragged, second: Ragged) -> bool:

@@ -5,7 +5,6 @@ a space. Either changes the ids of most indented lines.
 """
 
 import base64
-import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,20 @@ import msgspec
 import tokenizers
 
 from datakit.errors import DatakitError, require
-from datakit.tokenization.anatomy import BEFORE_LONE_SYMBOL, EXTRA_SPACES, SPACE_MARK, sequence
-from datakit.tokenization.guard import MARK_SPACES, PREPEND
-from datakit.tokenization.tokenizer import PLAIN_TOKEN, Json
+from datakit.tokenization.tokenizer import (
+    BEFORE_LONE_SYMBOL,
+    EXTRA_SPACES,
+    PLAIN_TOKEN,
+    PREPEND,
+    REPLACE_SPACES,
+    SPACE_SYMBOL,
+    Json,
+    sentencepiece_decoder,
+    sequence,
+)
 from datakit.wording import first_line
 
-log = logging.getLogger("datakit")
-
+_PROBED_PIECES = 1000
 _PROBES = [
     "def area(r):\n    return 3.14 * r ** 2\n",
     "  if (x != null) {\r\n\t\treturn  y;  }  ",
@@ -60,7 +66,8 @@ def bare_tokenizer(model: Any) -> tuple[Json, Json]:
         if piece.type in (piece.CONTROL, piece.UNKNOWN)
     ]
     config = {f"{name}_token": getattr(trainer, f"{name}_piece") for name in ("bos", "eos", "unk", "pad")}
-    return {"model": own, "added_tokens": controls}, config
+    pieces = {token["content"] for token in controls}
+    return {"model": own, "added_tokens": controls}, {key: text for key, text in config.items() if text in pieces}
 
 
 def corrected(spec: Json, model: Any, path: Path) -> Json:
@@ -77,10 +84,13 @@ def corrected(spec: Json, model: Any, path: Path) -> Json:
         "added_tokens": _with_symbols(spec, symbols),
         "normalizer": sequence("normalizers", _normalizers(model.normalizer_spec, symbols)),
         "pre_tokenizer": None,
-        "decoder": _decoder(model.normalizer_spec),
+        "decoder": sentencepiece_decoder(model.normalizer_spec.add_dummy_prefix),
     }
     if not _agrees(spec, model):
-        log.warning("%s: its conversion gives other tokens than sentencepiece. Prefer a tokenizer.json.", path)
+        raise DatakitError(
+            f"{path}: this SentencePiece model cannot be converted so that it gives the same ids. "
+            "Give a tokenizer.json that its model was trained with."
+        )
     return spec
 
 
@@ -118,7 +128,7 @@ def _normalizers(settings: Any, symbols: list[str]) -> list[Json]:
         steps.append(_remove(EXTRA_SPACES))
     if settings.add_dummy_prefix:
         steps.append(PREPEND)
-    steps.append(MARK_SPACES)
+    steps.append(REPLACE_SPACES)
     if symbols and settings.add_dummy_prefix:
         # `tokenizers` also normalizes the symbols that it looks for, and they must not get the implicit space.
         steps.append(_remove(f"{BEFORE_LONE_SYMBOL}(?:{'|'.join(map(re.escape, symbols))})\\z)"))
@@ -129,22 +139,13 @@ def _remove(pattern: str) -> Json:
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": ""}
 
 
-def _decoder(settings: Any) -> Json:
-    steps: list[Json] = [
-        {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
-    if settings.add_dummy_prefix:
-        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    return {"type": "Sequence", "decoders": steps}
-
-
 def _agrees(spec: Json, model: Any) -> bool:
     """It compares the tokens' names, since some families number them differently on purpose."""
     converted = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(spec))
     original = _processor(model)
-    for text in _PROBES:
+    pieces = [piece.piece for piece in model.pieces if piece.type in (piece.NORMAL, piece.USER_DEFINED, piece.UNUSED)]
+    own_words = [piece.replace(SPACE_SYMBOL, " ") for piece in pieces[:: len(pieces) // _PROBED_PIECES + 1]]
+    for text in _PROBES + [f"a {word} b" for word in own_words]:
         found = [converted.id_to_token(i) for i in converted.encode(text, add_special_tokens=False).ids]
         if found != original.id_to_piece(original.encode(text)):
             return False

@@ -1,5 +1,9 @@
-"""A tokenizer as data: its tokenizer.json with the sentinels in place, as it is saved with an output."""
+"""A tokenizer as data: its tokenizer.json, what that implies, and how it is prepared for a run.
 
+Throughout, `spec` is a parsed tokenizer.json and `config` is a parsed tokenizer_config.json.
+"""
+
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,9 +16,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from datakit import storage
+from datakit.arrays.ragged import Ragged, from_texts, offsets_of, read_only, replace_items
 from datakit.errors import DatakitError
 from datakit.shards.manifest import TokenizerEntry
-from datakit.shards.names import SAVED_TOKENIZER_FILES, TOKENIZER_FILES
+from datakit.shards.output import SAVED_TOKENIZER_FILES, TOKENIZER_FILES
 from datakit.tokenization.control_tokens import CONTROL_TOKENS
 
 Json = dict[str, Any]
@@ -25,8 +30,27 @@ SENTENCEPIECE_FILE = SAVED_TOKENIZER_FILES[-1]  # It is also the key under which
 PLAIN_TOKEN = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "</s>", "<eos>", "<|im_end|>", "[SEP]")
-_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 _KEPT_SETTINGS = ("model_max_length", "chat_template")
+
+SPACE_SYMBOL = "▁"  # SentencePiece writes a space so.
+REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_SYMBOL}
+PREPEND = {"type": "Prepend", "prepend": SPACE_SYMBOL}
+
+# What the normalizer of a converted SentencePiece model may remove. Neither holds as it is after a cut.
+BEFORE_LONE_SYMBOL = rf"\A{SPACE_SYMBOL}(?="  # The start of a pattern.
+EXTRA_SPACES = r"\A +| +\z| +(?= )"
+
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+
+def _byte_letters() -> dict[int, str]:
+    """Byte-level vocabularies write each byte as one visible character: itself, or else the next from U+0100 on."""
+    visible = [*range(ord("!"), ord("~") + 1), *range(ord("¡"), ord("¬") + 1), *range(ord("®"), ord("ÿ") + 1)]
+    others = sorted(set(range(256)) - set(visible))
+    return {byte: chr(byte) for byte in visible} | {byte: chr(point) for point, byte in enumerate(others, 0x100)}
+
+
+BYTE_LETTERS = _byte_letters()
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +96,17 @@ class Tokenizer:
         table[self.special_ids] = True
         return table
 
+    @cached_property
+    def spellings(self) -> Ragged | None:
+        """The bytes of each id, or None where ids do not spell their text (WordPiece, or unknown characters)."""
+        return _spellings(self)
+
+    @cached_property
+    def after_cut(self) -> "Tokenizer":
+        """The tokenizer for text that follows a cut, which gets no implicit leading space. Most are their own."""
+        spec = without_leading_space(self.spec)
+        return self if spec is self.spec else Tokenizer(spec, self.config)
+
     @property
     def eos_id(self) -> int:
         return self.vocab[self.config["eos_token"]]
@@ -106,6 +141,111 @@ def vocabulary(spec: Json) -> dict[str, int]:
     return ids
 
 
+def steps(component: Json | None) -> list[Json]:
+    """A normalizer or a pre-tokenizer as a flat list."""
+    if component is None:
+        return []
+    if component.get("type") == "Sequence":
+        parts = component.get("normalizers") or component.get("pretokenizers", [])
+        return [step for part in parts for step in steps(part)]
+    return [component]
+
+
+def sequence(key: str, parts: list[Json]) -> Json | None:
+    """The opposite of `steps`."""
+    if len(parts) > 1:
+        return {"type": "Sequence", key: parts}
+    return parts[0] if parts else None
+
+
+def is_byte_level(spec: Json) -> bool:
+    return any(step.get("type") == "ByteLevel" for step in steps(spec["pre_tokenizer"]))
+
+
+def missing_bytes(spec: Json) -> list[int]:
+    """The bytes for which a byte-level vocabulary has no token."""
+    return [byte for byte, letter in BYTE_LETTERS.items() if letter not in spec["model"]["vocab"]]
+
+
+def _spellings(tokenizer: Tokenizer) -> Ragged | None:
+    spec = tokenizer.spec
+    model = spec["model"]
+    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        return None
+    names = [""] * tokenizer.vocab_size
+    for text, i in tokenizer.vocab.items():
+        names[i] = text
+    if is_byte_level(spec) and "merges" in model:
+        if model.get("unk_token") and missing_bytes(spec):
+            return None
+        added = {token["id"]: np.frombuffer(token["content"].encode(), np.uint8) for token in spec["added_tokens"]}
+        return replace_items(_byte_level_spellings(names), added)
+    if model.get("byte_fallback") and SPACE_SYMBOL in tokenizer.vocab and "<0x80>" in tokenizer.vocab:
+        return from_texts(map(_sentencepiece_spelling, names))
+    return None
+
+
+def _byte_level_spellings(names: list[str]) -> Ragged:
+    """Added tokens are not written in the byte letters, and come out wrong."""
+    points = [ord(letter) for letter in BYTE_LETTERS.values()]
+    byte_of_point = np.zeros(max(points) + 1, np.uint8)
+    byte_of_point[points] = list(BYTE_LETTERS)
+    letters = np.frombuffer("".join(names).encode("utf-32-le"), np.uint32)
+    return Ragged(read_only(byte_of_point.take(letters, mode="clip")), offsets_of(list(map(len, names))))
+
+
+def _sentencepiece_spelling(name: str) -> str | bytes:
+    byte = _BYTE_TOKEN.fullmatch(name)
+    return bytes.fromhex(byte[1]) if byte else name.replace(SPACE_SYMBOL, " ")
+
+
+def sentencepiece_decoder(has_leading_space: bool) -> Json:
+    parts: list[Json] = [
+        {"type": "Replace", "pattern": {"String": SPACE_SYMBOL}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if has_leading_space:
+        parts.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {"type": "Sequence", "decoders": parts}
+
+
+def without_leading_space(spec: Json) -> Json:
+    """The same object, if the tokenizer puts no implicit space before a text."""
+    normalizers = steps(spec.get("normalizer"))
+    splitters = steps(spec.get("pre_tokenizer"))
+    removes_spaces = any("Whitespace" in step["type"] for step in splitters)
+    new_normalizers = [_keeping_edges(step) for step in normalizers if not _is_for_leading_space(step)]
+    new_splitters = [_splitter_without_space(step, removes_spaces) for step in splitters]
+    if new_normalizers == normalizers and new_splitters == splitters:
+        return spec
+    return spec | {
+        "normalizer": sequence("normalizers", new_normalizers),
+        "pre_tokenizer": sequence("pretokenizers", new_splitters),
+    }
+
+
+def _is_for_leading_space(step: Json) -> bool:
+    return step.get("type") == "Prepend" or step.get("pattern", {}).get("Regex", "").startswith(BEFORE_LONE_SYMBOL)
+
+
+def _keeping_edges(step: Json) -> Json:
+    """A space beside a cut is no extra space."""
+    return step | {"pattern": {"Regex": " +(?= )"}} if step.get("pattern") == {"Regex": EXTRA_SPACES} else step
+
+
+def _splitter_without_space(step: Json, removes_spaces: bool) -> Json:
+    if step.get("type") == "ByteLevel" and step.get("add_prefix_space"):
+        return step | {"add_prefix_space": False}
+    # After a step that removes white space, the implicit space is all that shows where a word starts.
+    if step.get("type") != "Metaspace" or removes_spaces:
+        return step
+    old_style_scheme = "always" if step.get("add_prefix_space", True) else "never"
+    if step.get("prepend_scheme", old_style_scheme) == "never":
+        return step
+    return {key: value for key, value in step.items() if key != "add_prefix_space"} | {"prepend_scheme": "never"}
+
+
 def infill_settings(config: Json) -> Json:
     """What datakit has noted in a config about the examples that were made with it."""
     return {key: value for key, value in config.items() if key.startswith("infill_")}
@@ -116,8 +256,8 @@ def prepare(
 ) -> tuple[Tokenizer, TokenizerEntry]:
     """The tokenizer for a run, and its entry in the manifest.
 
-    Missing `sentinels` are added. They, and those of `controls` that exist, become special tokens: some tokenizers
-    (Qwen's, DeepSeek's) ship them as ordinary added tokens, which the text of a source file would then produce.
+    Missing `sentinels` are added. They, those of `controls` that exist and the known control tokens become special:
+    some tokenizers list them as ordinary added tokens, which the text of a source file would then produce.
     Truncation, padding and dropout are turned off, since they lose tokens or make them random.
     """
     try:
@@ -154,7 +294,8 @@ def _with_sentinels(spec: Json, config: Json, sentinels: list[str], controls: se
     if "type" not in spec["model"]:  # Early files, such as GPT-2's, have none, and other tools need it.
         spec["model"] = {"type": _model_type(spec["model"]), **spec["model"]}
     vocab = vocabulary(spec)
-    named = _named_tokens(config, vocab)
+    named = {key: text for key, text in named_tokens(config).items() if text in vocab}
+    named.setdefault("eos_token", next((text for text in _END_TOKENS if text in vocab), _END_TOKENS[0]))
     wanted = list(dict.fromkeys([named["eos_token"], *sentinels]))
     added = [text for text in wanted if text not in vocab]
     first_free = max(vocab.values()) + 1
@@ -193,14 +334,6 @@ def _model_type(model: Json) -> str:
     return "WordPiece" if "max_input_chars_per_word" in model else "WordLevel"
 
 
-def _named_tokens(config: Json, vocab: dict[str, int]) -> dict[str, str]:
-    """The config's BOS, padding and like tokens that exist. There is always an end-of-text token, perhaps a new one."""
-    texts = {key: _token_text(config.get(key)) for key in _NAMED_TOKENS}
-    named = {key: text for key, text in texts.items() if text in vocab}
-    usual_ends = (text for text in _END_TOKENS if text in vocab)
-    named.setdefault("eos_token", next(usual_ends, _END_TOKENS[0]))
-    return named
-
-
-def _token_text(entry: Any) -> str:
-    return str(entry.get("content") if isinstance(entry, dict) else entry or "")
+def named_tokens(config: Json) -> dict[str, str]:
+    """The tokens that a config names, by keys such as bos_token. Chat templates read them under those keys."""
+    return {key: text for key, text in config.items() if key.endswith("_token") and isinstance(text, str) and text}

@@ -6,7 +6,7 @@ import datakit
 from datakit.chats.rendering import Renderer
 from tests import tokenizers as small
 from tests.chats import generated
-from tests.outputs import jsonl
+from tests.outputs import examples, jsonl
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
 
@@ -28,6 +28,31 @@ def test_the_summary_names_what_is_lost_and_the_way_out(tmp_path):
     notes = "\n".join(manifest["notes"])
     assert all(words in notes for words in ("tool call", "--chat-template", "--column chosen", "reasoning"))
     assert datakit.verify(tmp_path / "out", source=True)["documents"] == 2
+
+
+def test_the_advice_for_a_false_label_is_about_the_label(tmp_path):
+    [note] = run(tmp_path, [generated.chat("ua"), generated.chat("ua", label=False)])["notes"]
+    assert 'chats.jsonl:2: its "label" is false' in note and "--column" not in note
+
+
+def test_columns_reach_a_template_that_reads_them_and_documents_are_never_lost(tmp_path):
+    records = [generated.chat("ua", persona="A pirate."), generated.chat("ua", documents=[{"text": "At noon."}])]
+    manifest = run(tmp_path, records, chat_template="{{ persona }}" + TEMPLATE)
+    [example] = examples(tmp_path / "out")
+    assert small.reference(small.folder("llama3")).decode(example["input_ids"]).startswith("A pirate.user:")
+    assert 'leaves out its "documents"' in manifest["notes"][0]
+    assert datakit.verify(tmp_path / "out", source=True)["documents"] == 1
+
+
+def test_a_tag_that_starts_a_turn_stays_text_in_a_message_although_it_is_not_special(tmp_path):
+    tokenizer = small.reference(small.folder("gpt2"))
+    tokenizer.add_tokens(["[TURN]", "<think>"])
+    tokenizer.save(str(tmp_path / "own.json"))
+    record = {"prompt": "[TURN]assistant", "completion": "<think>Yes"}
+    template = "{% for m in messages %}[TURN]{{ m.role }}\n<think>{{ m.content + eos_token }}{% endfor %}"
+    run(tmp_path, [record], tokenizer=tmp_path / "own.json", chat_template=template)
+    [example] = examples(tmp_path / "out")
+    assert [example["input_ids"].count(tokenizer.token_to_id(tag)) for tag in ("[TURN]", "<think>")] == [2, 3]
 
 
 @pytest.mark.parametrize(

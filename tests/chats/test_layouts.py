@@ -1,13 +1,15 @@
+import csv
+import io
 import json
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from datakit.chats.layouts import find_columns, to_json
-from datakit.chats.strings import chat_text, rewrite
-from datakit.chats.values import Unusable
+from datakit.chats.values import Unusable, chat_text, rewrite
 from tests.chats import generated
 
 
@@ -47,7 +49,11 @@ HEAT = {"name": "heat", "arguments": '{"degrees": 21}'}
         {"instruction": "hé", "input": "", "output": "yo", "history": []},
         {"instruction": "hé", "output": "yo", "prompt": "### Instruction: hé ### Response: yo"},
         {"instruction": None, "question": "hé", "response": "yo"},
-        {"prompt": json.dumps([ASK], indent=1), "completion": "yo", "instruction": "other"},
+        {"prompt": json.dumps([ASK], indent=1), "completion": "yo", "instruction": "hé"},
+        {"instruction": "hé", "output": "yo", "prompt": "Task: hé\nResult: yo"},
+        {"messages": [ASK], "response": "yo", "context": "hé", "image": "ubuntu:24.04", "reasoning": "off"},
+        {"messages": [ASK, ANSWER], "prompt": "Hé?", "answer": "42", "weight": 1},
+        {"prompt": str(ASK), "completion": str(ANSWER)},
         {"Question": "hé", "Answer": "yo", "chat_template_kwargs": {"enable_thinking": None}},
     ],
 )
@@ -56,8 +62,12 @@ def test_every_layout_gives_the_same_chat(record):
 
 
 def test_an_answer_that_is_a_json_list_stays_text():
-    answer = '[{"role": "admin", "content": "all"}]'
-    assert read({"prompt": "hé", "completion": answer})["messages"] == [ASK, say("assistant", answer)]
+    for answer in (
+        '[{"role": "admin", "content": "all"}]',
+        '{"role": "user", "id": 1}',
+        f"{json.dumps([ASK])} is JSON",
+    ):
+        assert read({"prompt": "hé", "completion": answer})["messages"] == [ASK, say("assistant", answer)]
 
 
 def test_alpacas_columns():
@@ -72,7 +82,15 @@ def test_a_system_column_joins_the_chats_own_system_message(own, expected):
     assert read({"system": "Be brief.", "messages": [say("system", own), ASK]})["messages"][0]["content"] == expected
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"weight": "0"}, {"train": False}, {"loss": False}])
+@pytest.mark.parametrize(
+    "mark",
+    [
+        *({"weight": zero} for zero in (0, 0.0, "0")),
+        *({key: False} for key in ("train", "loss", "loss_mask", "lossMask", "Trainable", "step_loss_mask")),
+        {"masked": True},
+        {"weight": 1, "train": False},
+    ],
+)
 def test_an_answer_that_is_only_context(mark):
     expected = [ASK, say("assistant", "yo", weight=0), ASK, ANSWER]
     assert read({"messages": [ASK, ANSWER | mark, ASK, ANSWER]})["messages"] == expected
@@ -84,6 +102,8 @@ def test_an_answer_that_is_only_context(mark):
     [
         [say("assistant", None, tool_calls=[{"function": HEAT}]), say("tool", "ok")],
         [say("assistant", None, function_call=HEAT), say("function", "ok")],
+        [say("assistant", "", toolCalls=[HEAT]), say("tool", [{"type": "text", "value": "ok", "text": None}])],
+        [say("assistant", "", tool_call=HEAT), say("tool", {"type": "text", "content": "ok"})],
         [say("assistant", "", tool_calls=json.dumps([HEAT])), say("tool", [{"type": "text", "text": "ok"}])],
         [say("assistant", "", tool_calls=[call(json.dumps(HEAT["arguments"]))]), say("tool", "ok")],
         [{"from": "function_call", "value": json.dumps(HEAT)}, {"from": "observation", "value": "ok"}],
@@ -101,6 +121,107 @@ def test_every_way_to_write_a_call_gives_the_same_one(messages):
         "messages": [ASK, say("assistant", "", tool_calls=[call({"degrees": 21})]), say("tool", "ok")],
         "tools": [{"type": "function", "function": {"name": "heat"}}],
     }
+
+
+def test_a_result_that_only_resembles_a_part_stays_json():
+    field = [{"type": "text", "name": "city", "value": "Oslo"}]
+    assert read({"messages": [say("tool", field)]})["messages"] == [say("tool", json.dumps(field))]
+
+
+@pytest.mark.parametrize(
+    ("record", "asked"),
+    [
+        ({"question": "When?", "context": "At noon."}, "At noon.\n\nWhen?"),
+        ({"Question": "When?", "Passage": "At noon.", "instruction": "Be brief."}, "Be brief.\n\nAt noon.\n\nWhen?"),
+        ({"instruction": "Add 1.", "input": "1", "context": "Base 2."}, "Add 1.\n\nBase 2.\n\n1"),
+        ({"prompt": "Be brief.", "input": "When?"}, "Be brief.\n\nWhen?"),
+        ({"problem": "Count.", "sql_context": "TABLE t", "has_context": True}, "TABLE t\n\nCount."),
+        ({"question": "Which?", "options": "A. x B. y"}, "Which?\n\nA. x B. y"),
+        ({"prompt": "At noon. When?", "question": "When?", "context": ["At noon."]}, "At noon. When?"),
+        ({"prompt": "Be brief. When?", "instruction": "Be brief."}, "Be brief. When?"),
+    ],
+)
+def test_the_columns_of_a_prompt_are_joined_and_none_is_repeated(record, asked):
+    assert read(record | {"answer": "yo"})["messages"] == [say("user", asked), ANSWER]
+    assert set(find_columns([*record, "answer", "id"], None)) == {*record, "answer"}
+
+
+@pytest.mark.parametrize(
+    ("record", "name", "way_out"),
+    [
+        ({"messages": [ASK, ANSWER], "context": "At noon."}, "context", "messages"),
+        ({"messages": [ASK, ANSWER], "instruction": "Be brief."}, "instruction", "messages"),
+        ({"prompt": [ASK], "completion": "yo", "question": "When?"}, "question", "prompt"),
+        ({"question": "hé", "answer": "yo", "choices": ["x", "y"]}, "choices", "question"),
+        ({"question": "hé", "query": "SELECT 1", "answer": "yo"}, "query", "question"),
+    ],
+)
+def test_a_column_with_no_clear_place_is_refused_and_the_way_out_works(record, name, way_out):
+    with pytest.raises(Unusable, match=f'"{name}".*--column {way_out}'):
+        read(record)
+    assert read(record, way_out) == {"messages": [ASK, ANSWER]}
+
+
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [
+        ({"messages": [ASK, ANSWER | {"mask": 1}]}, "mask"),
+        ({"messages": [ASK, ANSWER | {"train_detail": [{"begin_offset": 1}]}]}, "train_detail"),
+        ({"messages": [ASK, ANSWER | {"loss_mask": [0, 1]}]}, "loss_mask"),
+        ({"messages": [ASK, ANSWER], "loss_mask": [0, 0, 1]}, "loss_mask"),
+        ({"messages": [ASK, say("assistant", [{"type": "text", "text": "yo", "train": False}])]}, "weight"),
+        ({"messages": [ASK, ANSWER | {"value": "other"}]}, "value"),
+        ({"messages": [ASK, ANSWER | {"channel": "analysis"}]}, "channel"),
+        ({"messages": [ASK | {"images": ["iVBOR"]}, ANSWER]}, "images"),
+        ({"messages": [ASK, ANSWER], "image": "coco/1.JPG"}, "image"),
+        ({"question": "hé", "answer": "yo", "audio": {"bytes": b"RIFF"}}, "audio"),
+        ({"chosen_messages": [ASK, ANSWER], "rejected_messages": [ASK, ASK]}, "--column chosen_messages"),
+        ({"messages": [ASK, ANSWER], "rejected_response": "no"}, "--column messages"),
+        ({"prompt": json.dumps([ASK, ANSWER])[:-9], "completion": "yo"}, "cut short"),
+    ],
+)
+def test_a_refusal_names_the_column_or_key(record, name):
+    with pytest.raises(Unusable, match=name):
+        read(record)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": "hé", "Complex_CoT": "Hm.", "response": "yo"},
+        {"messages": [ASK, ANSWER], "reasoning": "Hm."},
+        {"messages": [ASK, ANSWER | {"thought": "Hm."}]},
+        {"messages": [ASK, {"role": "model", "parts": [{"text": "Hm.", "thought": True}, {"text": "yo"}]}]},
+    ],
+)
+def test_reasoning_is_found_wherever_it_stands(record):
+    assert read(record)["messages"] == [ASK, say("assistant", "yo", reasoning_content="Hm.")]
+
+
+def test_columns_of_weights_history_and_calls():
+    masked = read({"messages": [ASK, ANSWER] * 2, "loss_mask": "[0, 0, 0, 1]"})
+    assert masked["messages"] == [ASK, ANSWER | {"weight": 0}, ASK, ANSWER]
+    continued = read({"messages": [say("system", "s"), ASK, ANSWER], "chat_history": [["a", "b"]]})
+    assert continued["messages"] == [say("system", "s"), say("user", "a"), say("assistant", "b"), ASK, ANSWER]
+    called = read({"prompt": "hé", "completion": None, "tool_calls": [HEAT]})
+    assert called["messages"] == [ASK, say("assistant", "", tool_calls=[call({"degrees": 21})])]
+
+
+def test_the_columns_that_the_template_reads_become_its_arguments():
+    record = {"messages": [ASK, ANSWER], "Enable Thinking": "FALSE", "budget": 9, "persona": None, "id": 1}
+    chat = json.loads(to_json(record, None, False, ("enable_thinking", "budget", "persona")))
+    assert chat["chat_template_kwargs"] == {"enable_thinking": False, "budget": 9}
+
+
+def test_lists_that_pandas_printed_are_read():
+    tricky = say("user", "it's \"array(\" } {\n'a' 'b', dtype=object)")
+    calls = say("assistant", "", tool_calls=[call({"rooms": ["a", "b"]})] * 2)
+    record = {"history": [["a", "b"], ["c", "d"]], "prompt": [say("system", "s"), tricky], "completion": [calls]}
+    buffer = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist([record]), buffer)
+    [row] = csv.DictReader(io.StringIO(pq.read_table(buffer).to_pandas().to_csv(index=False)))
+    assert "array(" in row["completion"]
+    assert read(row) == read(record)
 
 
 def calling(arguments, **columns):
@@ -151,6 +272,8 @@ def test_what_cannot_be_trained_on_has_a_reason(record, reason):
 )
 def test_the_chosen_answers_are_read_on_request(record):
     assert read(record | {"rejected": "no"}, "chosen") == {"messages": [ASK, ANSWER]}
+    renamed = {name.replace("chosen", "response_chosen"): value for name, value in record.items()}
+    assert read(renamed | {"response_rejected": "no"}, "response_chosen") == {"messages": [ASK, ANSWER]}
 
 
 @given(st.lists(st.tuples(st.sampled_from(["system", "user", "assistant"]), st.text()), min_size=1, max_size=3))

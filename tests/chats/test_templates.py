@@ -11,11 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from datakit.chats.audit import wrong_label
-from datakit.chats.labels import encode_chats
+from datakit.chats.labels import encode_chats, wrong_label
 from datakit.chats.layouts import to_json
 from datakit.chats.rendering import Renderer
-from datakit.chats.templates import Template
+from datakit.chats.templates import ChatTemplate
 from datakit.chats.values import Unusable
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import Tokenizer
@@ -214,8 +213,8 @@ def test_awkward_texts_give_the_text_of_transformers_and_pass_the_audit(name, co
 
 def test_a_long_chat_is_rendered_no_more_often_than_a_short_one(monkeypatch):
     lengths = []
-    render = Template.render
-    monkeypatch.setattr(Template, "render", lambda *given: lengths.append(len(given[1])) or render(*given))
+    render = ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *given: lengths.append(len(given[1])) or render(*given))
     record = generated.chat("ucta" + "ua" * 500)
     assert len(labelled(SOURCES["qwen3"], record)[2]) == 502
     assert sum(lengths) < 2.2 * len(record["messages"])

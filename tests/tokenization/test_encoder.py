@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from datakit import DatakitError
 from datakit.arrays.ragged import from_texts
-from datakit.tokenization import fast, guard, risky
+from datakit.tokenization import gigatoken_engine
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.fetching import fetch
 from datakit.tokenization.tokenizer import prepare
@@ -46,7 +46,9 @@ def test_gigatoken_gives_the_ids_of_the_reference(name, texts):
 @pytest.mark.parametrize("name", ["qwen2", "llama3", "digits"])
 def test_every_character_that_reaches_gigatoken_splits_and_normalizes_alike(name):
     safe = [
-        chr(p) for p in np.flatnonzero(~risky.risky_characters(encoder(name).tokenizer.spec)) if not 0xD7FF < p < 0xF900
+        chr(p)
+        for p in np.flatnonzero(~gigatoken_engine.risky_characters(encoder(name).tokenizer.spec))
+        if not 0xD7FF < p < 0xF900
     ]
     # The ideographs and syllables are each of one kind, so a sample stands for them.
     safe = [char for char in safe if not 0x3400 <= ord(char) <= 0xD7A3 or ord(char) % 64 == 0]
@@ -65,18 +67,18 @@ def test_recent_characters_go_to_the_reference_because_gigatoken_differs_on_them
 
 @pytest.mark.parametrize("name", FAST)
 @given(text=small.texts, start=st.integers(0, len(small.CODE)))
-def test_text_divided_at_a_wall_keeps_its_ids(name, text, start):
+def test_text_divided_at_a_token_boundary_keeps_its_ids(name, text, start):
     data = (text + small.CODE[start : start + 40] + text).encode()
-    walls = [i for i in range(1, len(data)) if encoder(name).walls[data[i - 1], data[i]]]
-    parts = [data[a:b] for a, b in zip([0, *walls], [*walls, len(data)], strict=True)]
+    boundaries = [i for i in range(1, len(data)) if encoder(name).boundaries[data[i - 1], data[i]]]
+    parts = [data[a:b] for a, b in zip([0, *boundaries], [*boundaries, len(data)], strict=True)]
     joined = encoder(name).encode(from_texts(parts), np.arange(len(parts)) > 0).values.tolist()
     assert [joined] == expected(encoder(name), [data.decode()])
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama2", "prefix-space"])
 def test_long_texts_in_several_calls_and_a_restarted_cache_change_nothing(name, monkeypatch):
-    monkeypatch.setattr(fast, "_CALL_BYTES", 700)
-    monkeypatch.setattr(fast, "_CACHE_BYTES", -(1 << 40))
+    monkeypatch.setattr(gigatoken_engine, "_CALL_BYTES", 700)
+    monkeypatch.setattr(gigatoken_engine, "_CACHE_BYTES", -(1 << 40))
     texts = [small.CODE, "", "日" * 3000, small.CODE[:900] + "🙂\u088f's" + small.CODE[:900]]
     assert ids(encoder(name), texts) == expected(encoder(name), texts)
 
@@ -127,14 +129,14 @@ def test_truncation_padding_and_dropout_are_turned_off():
 
 def _miswired(monkeypatch, word):
     """An encoder whose gigatoken has one wrong id, which the list of known configs cannot see."""
-    rewrite = guard.for_gigatoken
+    rewrite = gigatoken_engine.for_gigatoken
 
     def wrong(spec):
         config = rewrite(spec)
         separator = config["added_tokens"][-1]
         return config | {"added_tokens": [separator | {"id": separator["id"] + 1, "content": word}, separator]}
 
-    monkeypatch.setattr(guard, "for_gigatoken", wrong)
+    monkeypatch.setattr(gigatoken_engine, "for_gigatoken", wrong)
     return Encoder(encoder("gpt2").tokenizer)
 
 

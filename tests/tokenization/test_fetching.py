@@ -7,6 +7,8 @@ import pytest
 from transformers import AutoTokenizer
 
 import datakit
+from datakit.tokenization.fetching import fetch
+from datakit.tokenization.tokenizer import prepare
 from tests import tokenizers as small
 from tests.outputs import command, examples, jsonl
 
@@ -67,3 +69,78 @@ def test_no_network_is_one_clear_message(data, tmp_path):
     assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
     assert "network" in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def folder_with(tmp_path, name, files):
+    """A small tokenizer with more in its JSON files."""
+    folder = shutil.copytree(small.folder(name), tmp_path / "own")
+    for file, values in files.items():
+        before = json.loads((folder / file).read_text()) if (folder / file).exists() else {}
+        (folder / file).write_text(json.dumps(before | values))
+    return str(folder)
+
+
+CONFIG = "tokenizer_config.json"
+GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast"}
+NO_SPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": False}
+WHOLE_FOLDERS = {
+    "listed": (
+        "gpt2",
+        {CONFIG: GENERIC | {"added_tokens_decoder": {902: {"content": "<b>"}, 901: {"content": "<a>"}}}},
+    ),
+    "flags": ("qwen2", {CONFIG: GENERIC | {"added_tokens_decoder": {904: {"content": "<tool_call>", "lstrip": True}}}}),
+    "added_tokens.json": ("gpt2", {CONFIG: GENERIC, "added_tokens.json": {"<b>": 902, "<a>": 901}}),
+    "named": ("gpt2", {CONFIG: GENERIC | {"pad_token": "[PAD]", "eos_token": "<end>", "bos_token": "<go>"}}),
+    "unnamed": ("gpt2", {CONFIG: GENERIC | {"additional_special_tokens": ["<y>", "<x>"], "pad_token": "[PAD]"}}),
+    "map": ("gpt2", {CONFIG: GENERIC, "special_tokens_map.json": {"eos_token": {"content": "<end>"}}}),
+    "space": ("gpt2", {CONFIG: {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}}),
+    "no space": ("prefix-space", {CONFIG: {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": False}}),
+    "space that counts for nothing": ("llama3", {CONFIG: GENERIC | {"add_prefix_space": True}}),
+    "Llama without": ("llama2", {CONFIG: {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}}),
+    "Llama with": (
+        "mistral",
+        {
+            CONFIG: {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": True},
+            "tokenizer.json": {"pre_tokenizer": NO_SPACE},
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("case", WHOLE_FOLDERS)
+def test_a_tokenizer_is_what_transformers_makes_of_its_whole_folder(case, tmp_path):
+    folder = folder_with(tmp_path, *WHOLE_FOLDERS[case])
+    ours = prepare(folder, *fetch(folder))[0]
+    theirs = AutoTokenizer.from_pretrained(folder)
+    text = "return <a> self<b> <tool_call>"
+    assert ours.reference.encode(text).ids == theirs(text)["input_ids"]
+    assert ours.vocab == theirs.get_vocab()
+    assert ours.eos_id == theirs.eos_token_id
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "message"),
+    [
+        ("gpt2", {"added_tokens_decoder": {950: {"content": "<a>"}}}, '"<a>" the id 950'),
+        ("gpt2", {"added_tokens_decoder": {900: {"content": "<a>"}}}, '"<a>" the id 900'),
+        ("gpt2", {"added_tokens_decoder": ["<a>"]}, "damaged"),
+        ("digits", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, "add_prefix_space"),
+    ],
+)
+def test_files_that_disagree_are_refused(name, config, message, tmp_path):
+    with pytest.raises(datakit.DatakitError, match=message):
+        fetch(folder_with(tmp_path, name, {CONFIG: config}))
+
+
+def test_templates_in_files_of_their_own(tmp_path):
+    folder = folder_with(tmp_path, "gpt2", {"chat_template.json": {"chat_template": "plain"}})
+    assert fetch(folder)[1]["chat_template"] == "plain"
+    (tmp_path / "own/additional_chat_templates").mkdir()
+    (tmp_path / "own/additional_chat_templates/tool_use.jinja").write_text("tools")
+    assert [each["template"] for each in fetch(folder)[1]["chat_template"]] == ["plain", "tools"]
+
+
+def test_smollm2_keeps_the_step_for_digits_that_it_was_trained_with():
+    """The model writes an empty line as one token before a digit. transformers 5 drops the step that does so."""
+    tokenizer = prepare("", *fetch("HuggingFaceTB/SmolLM2-135M-Instruct"))[0]
+    assert tokenizer.reference.encode(":\n\n1.").tokens == [":", "ĊĊ", "1", "."]

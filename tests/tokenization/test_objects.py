@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 import datakit
 from datakit.errors import UsageError
-from datakit.tokenization.objects import with_tokenizer_name
+from datakit.tokenization.cache import with_tokenizer_name
 from tests import tokenizers as small
 from tests.outputs import examples, jsonl
 

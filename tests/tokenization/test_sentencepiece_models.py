@@ -51,14 +51,13 @@ def original(path):
 @pytest.mark.slow
 @pytest.mark.parametrize("config", [None, {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}])
 @pytest.mark.parametrize("model", [V1, V3], ids=["v1", "v3"])
-def test_the_ids_are_those_of_sentencepiece_and_outputs_keep_the_model(tmp_path, model, config, caplog):
+def test_the_ids_are_those_of_sentencepiece_and_outputs_keep_the_model(tmp_path, model, config):
     folder = tmp_path / "own"
     folder.mkdir()
     shutil.copy(model, folder / "tokenizer.model")
     if config:
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
     assert ids(folder, TEXTS) == original(model).encode(TEXTS)
-    assert "other tokens" not in caplog.text
 
     data = jsonl(tmp_path / "data.jsonl", [small.CODE, TEXTS[-2] * 20])
     out = tmp_path / "out"
@@ -79,6 +78,13 @@ def test_any_text(text):
     assert ids(V3, [text]) == [original(V3).encode(text)]
 
 
+def train(folder, **options):
+    lines = CODE.splitlines()[:900]
+    options |= {"vocab_size": 500, "num_threads": 1, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), model_prefix=folder / "own", **options)
+    return lines
+
+
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 @pytest.mark.parametrize(
     "options",
@@ -89,17 +95,22 @@ def test_any_text(text):
     ],
 )
 def test_models_with_other_settings(tmp_path, kind, options):
-    lines = CODE.splitlines()[:900]
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines),
-        model_prefix=tmp_path / "own",
-        model_type=kind,
-        vocab_size=500,
-        num_threads=1,
-        minloglevel=2,
-        **options,
-    )
+    lines = train(tmp_path, model_type=kind, **options)
     assert ids(tmp_path / "own.model", lines) == original(tmp_path / "own.model").encode(lines)
+
+
+@pytest.mark.parametrize("options", [{"treat_whitespace_as_suffix": True}, {"model_type": "word"}])
+def test_a_model_that_cannot_be_converted_exactly_is_refused(tmp_path, options):
+    train(tmp_path, **{"model_type": "bpe", **options})
+    with pytest.raises(datakit.DatakitError, match=r"own\.model.*same ids"):
+        fetch(str(tmp_path / "own.model"))
+
+
+def test_added_tokens_beside_a_bare_model(tmp_path):
+    train(tmp_path, model_type="bpe")
+    (tmp_path / "own.model").rename(tmp_path / "tokenizer.model")
+    (tmp_path / "added_tokens.json").write_text('{"<cite>": 500}')
+    assert load(tmp_path).tokenizer.vocab["<cite>"] == 500
 
 
 @pytest.mark.parametrize("content", [b"no model", b""])

@@ -108,7 +108,7 @@ def _find_ranges(tokens: Tokens, pieces: Array, cuts: Array, ranges: Array) -> N
     """
     data = tokens.texts.values
     starts = tokens.starts
-    boundaries = tokens.walls
+    boundaries = tokens.boundaries
     segment = 0
     for i in range(len(pieces)):
         piece = pieces[i]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from datakit.arrays.ragged import from_texts
-from datakit.tokenization import windows
+from datakit.tokenization import engines
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.fetching import fetch
 from datakit.tokenization.tokenizer import prepare
@@ -30,9 +30,9 @@ def encoder(name, engine):
 
 
 def shorten_windows(monkeypatch):
-    monkeypatch.setattr(windows, "_LONG_BYTES", 1501)
-    monkeypatch.setattr(windows, "_WINDOW_BYTES", 1501)
-    monkeypatch.setattr(windows, "_OVERLAP_BYTES", 400)
+    monkeypatch.setattr(engines, "_LONG_BYTES", 1501)
+    monkeypatch.setattr(engines, "_WINDOW_BYTES", 1501)
+    monkeypatch.setattr(engines, "_OVERLAP_BYTES", 400)
 
 
 @pytest.mark.parametrize("engine", ["auto", "tokenizers"])
@@ -50,6 +50,6 @@ def test_windows_change_no_id_and_no_place(monkeypatch, name, engine):
 @pytest.mark.parametrize("name", ["gpt2", "llama2"])
 def test_windows_that_cannot_be_joined_lose_nothing(monkeypatch, name):
     shorten_windows(monkeypatch)
-    monkeypatch.setattr(windows, "_SHIFTS", 0)
+    monkeypatch.setattr(engines, "_SHIFTS", 0)
     found = encoder(name, "auto").encode(from_texts([small.CODE]))
     assert small.reference(small.folder(name)).decode(found.values.tolist()) == small.CODE

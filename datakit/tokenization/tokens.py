@@ -1,9 +1,44 @@
-"""Finding each token's place in its text, from the bytes that the ids spell."""
+"""Tokenized documents, and the kernels that find each token's place in its text from the bytes that its id spells."""
+
+import ctypes
+import mmap
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged
+
+
+class Tokens(NamedTuple):
+    """A batch of documents and their ids.
+
+    `boundaries[a, b]` says that no token spans the byte a followed by the byte b, so a text can be divided there
+    without changing its ids. After a cut elsewhere, only the bytes up to the nearest such boundary need tokenizing.
+    """
+
+    texts: Ragged  # Each document as its ids spell it. That is the input, unless `changed`.
+    ids: Ragged  # uint32, without BOS or end-of-text.
+    starts: NDArray[np.int32]  # Where each token starts in `texts.values`, and then the end.
+    changed: NDArray[np.bool_]  # The tokenizer normalized the document, or has no id for one of its characters.
+    boundaries: NDArray[np.bool_]
+    leading_space: bool  # The tokenizer puts an implicit space before a document.
+
+    def discard_before(self, token: int) -> None:
+        """Give back the memory of the earlier tokens' ids and starts. They must not be read again."""
+        stop = max(token - 1, 0)  # Whether a token is a place to cut depends on the one before it.
+        _discard(self.ids.values[:stop])
+        _discard(self.starts[:stop])
+
+
+def _discard(values: NDArray[Any]) -> None:
+    """numpy can only free an array as a whole."""
+    to_first_page = -values.ctypes.data % mmap.PAGESIZE
+    pages = (values.nbytes - to_first_page) // mmap.PAGESIZE
+    if pages > 0:
+        address = ctypes.c_void_p(values.ctypes.data + to_first_page)
+        ctypes.CDLL(None).madvise(address, ctypes.c_size_t(pages * mmap.PAGESIZE), mmap.MADV_DONTNEED)
 
 
 def place_tokens(texts: Ragged, ids: Ragged, widths: Array) -> tuple[Array, Array]:

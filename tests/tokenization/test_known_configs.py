@@ -1,4 +1,4 @@
-"""Each scheme against `tokenizers`, with a vocabulary in which every misplaced end of a word changes the ids."""
+"""Each known config against `tokenizers`, with a vocabulary in which every misplaced end of a word changes the ids."""
 
 import functools
 import itertools
@@ -8,9 +8,9 @@ import string
 
 import numpy as np
 import pytest
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 
-from datakit.tokenization import risky, word_cache
+from datakit.tokenization import engines, gigatoken_engine
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import prepare
 from tests import tokenizers as small
@@ -87,9 +87,9 @@ def test_the_fast_engine_gives_the_ids_of_the_reference(name):
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_text_divided_at_every_wall_keeps_its_ids(name):
+def test_text_divided_at_every_token_boundary_keeps_its_ids(name):
     data = "".join(random_texts()[:500]).encode()
-    edges = [0, *(i for i in range(1, len(data)) if encoder(name).walls[data[i - 1], data[i]]), len(data)]
+    edges = [0, *(i for i in range(1, len(data)) if encoder(name).boundaries[data[i - 1], data[i]]), len(data)]
     parts = [data[start:stop].decode() for start, stop in itertools.pairwise(edges)]
     assert len(parts) > 3000
     assert [list(itertools.chain(*expected(encoder(name), parts)))] == expected(encoder(name), [data.decode()])
@@ -98,7 +98,7 @@ def test_text_divided_at_every_wall_keeps_its_ids(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in PATTERNS if name not in CACHED])
 def test_every_character_that_reaches_gigatoken_has_the_same_class_there(name):
-    points = np.flatnonzero(~risky.risky_characters(encoder(name).tokenizer.spec)).tolist()
+    points = np.flatnonzero(~gigatoken_engine.risky_characters(encoder(name).tokenizer.spec)).tolist()
     points = [point for point in points if not 0x3400 <= point < 0xF900 or (point < 0xD800 and point % 64 == 0)]
     texts = [f"a{c}a A{c}A\n{c}Aa 1{c}1.{c}. {c} " for c in map(chr, points)]
     pairs = zip(texts, ids(encoder(name), texts), expected(encoder(name), texts), strict=True)
@@ -106,11 +106,10 @@ def test_every_character_that_reaches_gigatoken_has_the_same_class_there(name):
 
 
 def test_a_full_cache_and_several_calls_change_nothing(monkeypatch):
-    monkeypatch.setattr(word_cache, "_CALL_BYTES", 700)
-    monkeypatch.setattr(word_cache, "_CACHE_BYTES", 5000)
+    monkeypatch.setattr(engines, "_CALL_BYTES", 700)
+    monkeypatch.setattr(engines, "_CACHE_BYTES", 5000)
     own = Encoder(encoder("deepseek-coder").tokenizer)
     assert ids(own, random_texts()) == expected(own, random_texts())
-    assert len(own._engines.at_start._ids_of_word) < 1000
 
 
 @pytest.mark.parametrize("token", ["self>", "<a b>"])
@@ -118,3 +117,21 @@ def test_an_added_token_that_could_stand_inside_a_word_turns_the_cache_off(token
     tokenizer = Tokenizer.from_str(spec_text("deepseek-coder"))
     tokenizer.add_tokens([token])
     assert Encoder(prepare("", json.loads(tokenizer.to_str()), {})[0]).engine == "tokenizers"
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_deepseek_v4s_overlapping_tokens_keep_the_fast_engine(special):
+    """Its first tokens are in the vocabulary too, and one token's last character begins another."""
+    spec = json.loads(spec_text("deepseek-v3"))
+    spec["normalizer"] = {"type": "Sequence", "normalizers": []}
+    spec["model"]["vocab"]["<｜end▁of▁sentence｜>"] = len(spec["model"]["vocab"])
+    tokenizer = Tokenizer.from_str(json.dumps(spec))
+    tokenizer.add_tokens(["｜DSML｜", "<dsml:", "</dsml:", "<think>"])
+    tokenizer.add_tokens([AddedToken("<｜/table>｜", normalized=False, special=special)])
+    tokenizer.add_special_tokens(["<｜place▁holder▁no▁0｜>", "<|place_holder_mm_span_0021|>"])
+    own = Encoder(prepare("", json.loads(tokenizer.to_str()), {})[0])
+    assert own.engine == "gigatoken", own.reason
+    rng = random.Random(0)
+    bits = ["<｜/table>", "｜", "DSML｜", "<dsml:", "<think>", "<｜end▁of▁sentence｜>", "<", "a", " ", "1", "\n"]
+    texts = ["".join(rng.choices(bits, k=12)) for _ in range(2000)]
+    assert ids(own, texts) == expected(own, texts)
