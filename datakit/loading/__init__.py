@@ -1,1 +1,1 @@
-"""Row order, mixing and the Loader."""
+"""Reading shards for training: the Loader, and the dataset for other trainers."""

@@ -1,10 +1,12 @@
-"""Copying rows from mapped shards into a padded batch.
+"""Copying rows from Arrow's memory into a padded batch.
 
 A shuffled batch draws on as many shards as it has rows. The kernel therefore reaches them by address, which takes one
 call for the batch instead of one for each row. It checks every offset before it follows it.
 """
 
-from typing import Any
+import weakref
+from collections import deque
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -12,14 +14,16 @@ import pyarrow as pa
 from numba.extending import intrinsic
 
 from datakit.arrays.kernels import Array, kernel
-from datakit.errors import DatakitError
-from datakit.shards.files import read_shard
-from datakit.shards.manifest import Shard
-from datakit.shards.schema import IGNORED
+from datakit.shards.examples import IGNORED
+
+Batch = dict[str, Array]
 
 WAY_OUT = "Run `datakit verify` on its folder, then copy or make it again."
 
-# A shard's table is its number of lines, and then a line for each record batch. These are the places in a line.
+_WORDS_A_TOKEN = 3  # Of 64 bits: an id, a label, and a position with a segment.
+_SPARE_BLOCKS = 3
+
+# A RowTable's array holds its number of lines, and then a line for each record batch. These are the places in a line.
 _STOP = 0  # The row after the batch's last.
 _START = 1  # Its first row.
 _ID_BYTES = 2
@@ -35,54 +39,78 @@ _INT64_BYTES = 8
 _DAMAGED = -1  # In place of a length.
 
 
-class MappedShard:
-    """A local shard, mapped for as long as this object lives. It holds no file descriptor."""
+class BatchMemory:
+    """Getting fresh pages from the system costs more than filling them, so a released batch's memory is reused."""
 
-    def __init__(self, path: str, shard: Shard) -> None:
-        self._batches = read_shard(path, shard)
-        table = []
-        rows = 0
+    def __init__(self) -> None:
+        self._spare: deque[Array] = deque(maxlen=_SPARE_BLOCKS)
+
+    def new_batch(self, rows: int, seq_len: int) -> Batch:
+        """Unfilled arrays. Ids and labels are int64, as torch's losses need, and the others narrower, for speed."""
+        block = self._lend(_WORDS_A_TOKEN * rows * seq_len)
+        ids, labels, rest = block.reshape(_WORDS_A_TOKEN, rows, seq_len)
+        positions, segments = rest.reshape(-1).view(np.int32).reshape(2, rows, seq_len)
+        return {"input_ids": ids, "labels": labels, "position_ids": positions, "segment_ids": segments}
+
+    def _lend(self, words: int) -> Array:
         try:
-            for batch in self._batches:
-                batch.validate()
-                if len(batch):
-                    table += _table_line(batch, rows)
-                    rows += len(batch)
-        except (pa.ArrowException, KeyError, TypeError) as error:
-            raise DatakitError(f"{path}: damaged ({error}). {WAY_OUT}") from None
-        if rows != shard.rows:
-            raise DatakitError(f"{path}: has {rows:,} rows, and the manifest says {shard.rows:,}. {WAY_OUT}")
-        self._table = np.array([len(table) // _LINE_WIDTH, *table], np.int64)
-        self.address = self._table.ctypes.data
+            memory = self._spare.pop()
+        except IndexError:  # Testing first would be a race between the threads that read ahead.
+            memory = None
+        if memory is None or len(memory) != words:
+            memory = np.empty(words, np.int64)
+        lent = np.frombuffer(memory.data, np.int64)  # Every view keeps `lent` alive; a view of `memory` would skip it.
+        weakref.finalize(lent, self._spare.append, memory)
+        return lent
 
 
-def _table_line(batch: pa.RecordBatch, first_row: int) -> list[int]:
-    columns = [number for name in _VALUE_TYPES for number in _column_addresses(batch, name)]
-    return [first_row + len(batch), first_row, batch["input_ids"].type.value_type.byte_width, *columns]
+class RowTable:
+    """Record batches, with an array of their addresses for the kernel. They stay in memory while this object lives."""
+
+    def __init__(self, batches: list[pa.RecordBatch]) -> None:
+        self._batches = batches
+        self.rows = 0
+        lines: list[int] = []
+        for batch in batches:
+            batch.validate()
+            if len(batch):
+                lines += [self.rows + len(batch), self.rows, batch["input_ids"].type.value_type.byte_width]
+                lines += [number for name in _VALUE_TYPES for number in list_addresses(batch, name)]
+                self.rows += len(batch)
+        self._array = np.array([len(lines) // _LINE_WIDTH, *lines], np.int64)
+        self.address = self._array.ctypes.data
 
 
-def _column_addresses(batch: pa.RecordBatch, name: str) -> tuple[int, int, int]:
+class ListAddresses(NamedTuple):
+    """Where a list column is in memory. All are 0 if there is no such column."""
+
+    offsets: int
+    values: int
+    value_count: int
+
+
+def list_addresses(batch: pa.RecordBatch, name: str) -> ListAddresses:
     index = batch.schema.get_field_index(name)
     if index < 0:
-        return 0, 0, 0
+        return ListAddresses(0, 0, 0)
     column = batch.column(index)
     if not pa.types.is_list(column.type) or column.type.value_type not in _VALUE_TYPES[name]:
         raise TypeError(f"{name} has the type {column.type}")
     _, offsets, _, values = column.buffers()
-    return offsets.address, values.address if values else 0, len(column.values)
+    return ListAddresses(offsets.address, values.address if values else 0, len(column.values))
 
 
 @kernel
-def copy_rows(tables: Array, rows: Array, slots: Array, pad_id: int, batch: tuple[Array, ...]) -> int:
-    """Write row `rows[i]` of the shard whose table is at `tables[i]` to row `slots[i]` of the batch's four arrays.
+def copy_rows(tables: Array, rows: Array, pad_id: int, batch: tuple[Array, ...]) -> int:
+    """Write row `rows[i]` of the RowTable at `tables[i]` to row i of the batch's four arrays.
 
     The address 0 stands for a row of padding. Returns the first i whose row is damaged, or -1.
     """
     for i in range(len(rows)):
-        ids = batch[0][slots[i]]
-        labels = batch[1][slots[i]]
-        positions = batch[2][slots[i]]
-        segments = batch[3][slots[i]]
+        ids = batch[0][i]
+        labels = batch[1][i]
+        positions = batch[2][i]
+        segments = batch[3][i]
         size = 0
         if tables[i]:
             line = _line_of_row(tables[i], rows[i])

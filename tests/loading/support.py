@@ -49,3 +49,11 @@ def numbered(folder, count, first=1, split="train", **options):
 def numbers(batches):
     """The numbers of the rows in these batches, without rows of padding."""
     return [int(number) for batch in batches for number in batch["input_ids"][batch["segment_ids"][:, 0] > 0, 0]]
+
+
+def take(batches, count):
+    return numbers(itertools.islice(batches, count))
+
+
+def steps(loader, *span):
+    return numbers(map(loader.batch, range(*span)))

@@ -1,7 +1,6 @@
 import itertools
 import json
 import os
-import pickle
 import shutil
 import subprocess
 import sys
@@ -19,10 +18,10 @@ from hypothesis import strategies as st
 from datakit import DatakitError, Loader
 from datakit.arrays.ragged import to_arrow, to_lists
 from datakit.errors import UsageError
-from datakit.loading import sources
+from datakit.loading import reader
 from datakit.loading.loader import locate_batch
 from datakit.shards.files import read_shard, write_shard
-from tests.loading.support import numbered, numbers, write_output
+from tests.loading.support import numbered, numbers, steps, take, write_output
 from tests.outputs import edit_manifest
 
 ROOT = Path(__file__).parents[2]
@@ -31,14 +30,6 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return numbered(tmp_path_factory.mktemp("data"), 100)
-
-
-def take(batches, count):
-    return numbers(itertools.islice(batches, count))
-
-
-def steps(loader, *span):
-    return numbers(map(loader.batch, range(*span)))
 
 
 @given(st.data(), st.sampled_from([65_536, 100_000, 2**32]), st.sampled_from(["packed", "examples"]), st.booleans())
@@ -128,19 +119,20 @@ def test_a_state_fits_a_copy_of_the_data_and_nothing_else(data, tmp_path):
     ]:
         with pytest.raises(DatakitError, match=message):
             loader.load_state_dict(state)
-    with pytest.raises(DatakitError, match="not a Loader's state"):
-        copy.load_state_dict({"step": 1})
+    for damaged in {"step": 1}, state | {"sources": [1]}, state | {"sources": state["sources"][:1]}:
+        with pytest.raises(DatakitError, match="not a Loader's state"):
+            copy.load_state_dict(damaged)
 
 
 def test_batches_are_read_ahead_in_the_background(data, monkeypatch):
-    reads, threads, read = threading.Semaphore(0), set(), sources.Sources.read
+    reads, threads, read = threading.Semaphore(0), set(), reader.RowReader.read
 
     def watched(self, rows):
         threads.add(threading.current_thread())
         reads.release()
         return read(self, rows)
 
-    monkeypatch.setattr(sources.Sources, "read", watched)
+    monkeypatch.setattr(reader.RowReader, "read", watched)
     batches = iter(Loader(data))
     next(batches)
     assert all(reads.acquire(timeout=60) for _ in range(3))
@@ -169,26 +161,10 @@ def test_evaluation_sees_each_row_once_in_equal_steps(data, world_size, limit):
     assert {batch["labels"].shape for batches in passes for batch in batches} == {(24 // world_size, 4)}
 
 
-@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork.*")
-def test_a_torch_dataloader_with_workers_gives_the_same_stream(data):
-    from torch.utils.data import DataLoader, IterableDataset
-
-    loader = Loader(data, global_batch_size=16)
-    take(loader, 3)
-
-    class Wrapped(IterableDataset):
-        def __iter__(self):
-            return iter(loader)
-
-    for dataset in loader, Wrapped(), pickle.loads(pickle.dumps(loader)):  # Workers that are spawned get a pickle.
-        batches = DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork")
-        assert take(batches, 15) == steps(loader, 3, 18)
-
-
 def test_a_billion_rows_open_at_once_and_map_only_what_is_read(tmp_path, monkeypatch):
     folder = numbered(tmp_path, 10_000, shard_rows=10_000, batch_rows=4000, vocab_size=20_000)
     edit_manifest(folder, lambda manifest: manifest.update(shards=manifest["shards"] * 100_000))
-    monkeypatch.setattr(sources, "MAPPED_SHARDS", 300)
+    monkeypatch.setattr(reader, "MAPPED_SHARDS", 300)
 
     def maps():
         return Path("/proc/self/maps").read_text().count(folder)

@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datakit.arrays.ragged import offsets_of
-from datakit.arrays.randomness import seed_key
-from datakit.loading.order import stream_rows, whole_shares
+from datakit.loading.mixes import whole_shares
+from datakit.loading.order import RowOrder
 
 
 def stream(sizes, count, *, weights=None, start=0, seed=0):
     shares = whole_shares(weights or [1] * len(sizes))
     draws = np.arange(len(sizes) + 1)
-    return stream_rows(start, count, offsets_of(shares), draws, offsets_of(sizes), seed_key(seed))
+    return RowOrder.first([""] * len(sizes), shares, seed).rows(start, count, draws, offsets_of(sizes))
 
 
 @given(st.integers(1, 5000), st.integers(0, 10**9), st.integers(0, 2**64 - 1))
@@ -77,3 +77,10 @@ def test_a_mix_is_exact_and_each_source_goes_through_whole_epochs(sources, start
         epochs = (rows[own][: 3 * size] - first).reshape(3, size)
         assert (np.sort(epochs) == np.arange(size)).all()
         assert size < 10 or len(set(map(tuple, epochs))) == 3
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=6), st.integers(0, 300))
+def test_the_rows_read_of_each_source_are_counted_without_reading_them(weights, places):
+    order = RowOrder.first([""] * len(weights), whole_shares(weights), 0)
+    sources = stream([1] * len(weights), places, weights=weights)
+    assert order.rows_read(places) == np.bincount(sources, minlength=len(weights)).tolist()
