@@ -71,6 +71,11 @@ class Format:
                 items += [self._resolve(item, span, spans) for span in range(spans) for item in entry]
         return items
 
+    def around_middle(self, order: Order) -> tuple[list[str | int], list[str | int]]:
+        """The layout of one span, before and after its middle."""
+        layout = self.layout(order, 1)
+        return layout[: layout.index(MIDDLE)], layout[layout.index(MIDDLE) + 1 :]
+
     def _resolve(self, item: str, span: int, spans: int) -> str | int:
         segments = {P: 2 * span, M: 2 * span + 1, S: 2 * spans}
         if item in segments:
@@ -227,15 +232,14 @@ def repository_layout(
 
 def has_prompt(format: Format) -> bool:
     """Whether the prefix and the suffix both come before the middle."""
-    layout = format.layout(format.psm, 1)
-    return layout.index(MIDDLE) > max(layout.index(PREFIX), layout.index(SUFFIX))
+    before, _ = format.around_middle(format.psm)
+    return PREFIX in before and SUFFIX in before
 
 
 def stop_sentinels(format: Format) -> list[str]:
     """The sentinel that follows the middle, if the format has one."""
-    layout = format.layout(format.psm, 1)
-    following = layout[layout.index(MIDDLE) + 1 :]
-    return [item for item in following[:1] if isinstance(item, str)]
+    _, after = format.around_middle(format.psm)
+    return [item for item in after[:1] if isinstance(item, str)]
 
 
 def three_sentinels(format: Format) -> tuple[str, str, str]:

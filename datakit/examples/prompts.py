@@ -8,7 +8,7 @@ from datakit import storage
 from datakit.errors import UsageError
 from datakit.examples import formats
 from datakit.examples.editor.requests import RequestLayout, Snippet, as_served, request_layout
-from datakit.examples.formats import EDITOR_CONTEXT, MIDDLE, PREFIX, REPOSITORY_LAYOUTS, SUFFIX, Format, Order
+from datakit.examples.formats import EDITOR_CONTEXT, PREFIX, REPOSITORY_LAYOUTS, SUFFIX, Format, Order
 from datakit.shards.output import MANIFEST, TOKENIZER, open_tokens
 from datakit.tokenization import anatomy
 from datakit.tokenization.fetching import fetch
@@ -54,12 +54,9 @@ class Prompter:
         return reference.encode_text(_valid(text))
 
     def prompt(self, prefix: str, suffix: str, order: str = "psm") -> list[int]:
-        layout = self.format.layout(self._order(order), 1)
-        before = layout[: layout.index(MIDDLE)]
+        before, _ = self.format.around_middle(self._order(order))
         if PREFIX not in before or SUFFIX not in before:
-            raise UsageError(
-                f"The format {self.format.name} has text after the middle, so it has no prompt. Move it last."
-            )
+            raise UsageError(f"The format {self.format.name} has no prompt, since its middle is not its last part.")
         texts = {PREFIX: self.encode(prefix, follows_cut=False), SUFFIX: self.encode(suffix)}
         ids = self._bos()
         for item in before:
@@ -95,8 +92,7 @@ class Prompter:
 
     def ending(self, order: str = "psm") -> list[int]:
         """The ids that follow the middle in training, up to end-of-text. The first tells that the model is done."""
-        layout = self.format.layout(self._order(order), 1)
-        after = layout[layout.index(MIDDLE) + 1 :]
+        _, after = self.format.around_middle(self._order(order))
         sentinels = [self.tokenizer.vocab[item] for item in after if isinstance(item, str)]
         return [*sentinels, self.tokenizer.eos_id]
 

@@ -127,12 +127,8 @@ class EditorMaker(BaseMaker[InfillCommand]):
         own_file.append(constant_column(layout.ending[1:], always))
         if self.settings.infill.train_on == "file":
             own_file = [column.trained() for column in own_file]
-        return [
-            constant_column(layout.opening, always),
-            *snippets,
-            constant_column(layout.before_file, always),
-            *own_file,
-        ]
+        opening = constant_column(layout.opening, always)
+        return [opening, *snippets, constant_column(layout.before_file, always), *own_file]
 
     def _earlier_columns(self, data: Array, earlier: EarlierMiddles, next_lines: Array) -> list[IdColumn]:
         """For each earlier middle: its line up to the cursor, the sentinel, itself, and the text up to the next."""

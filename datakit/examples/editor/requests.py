@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from datakit.errors import UsageError
-from datakit.examples.formats import MIDDLE, PREFIX, REPOSITORY_LAYOUTS, SUFFIX, Format
+from datakit.examples.formats import PREFIX, REPOSITORY_LAYOUTS, SUFFIX, Format
 
 if TYPE_CHECKING:
     from datakit.tokenization.tokenizer import Tokenizer
@@ -119,9 +119,8 @@ def prompt_template(format: Format, vocab: Container[str], is_editor: bool, pref
         parts += [text + PROJECT_LINE for text in REPOSITORY_SENTINELS if text in vocab][:1]
         parts += [text + FILE_LINE for text in SEPARATOR_SENTINELS if text in vocab][:1]
     marks = {PREFIX: prefix, SUFFIX: suffix}
-    layout = format.layout(format.psm, 1)
-    for item in layout[: layout.index(MIDDLE)]:
-        parts.append(item if isinstance(item, str) else marks[item])
+    before, _ = format.around_middle(format.psm)
+    parts += [item if isinstance(item, str) else marks[item] for item in before]
     return "".join(parts)
 
 

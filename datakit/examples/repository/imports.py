@@ -5,6 +5,7 @@ import, in a comment or a string, only moves a file in the order.
 """
 
 import bisect
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -168,12 +169,7 @@ def _python_names(repository: str, parts: list[str], packages: set[tuple[str, ..
 
 
 def _shared_folders(first: str, second: str) -> int:
-    shared = 0
-    for one, other in zip(first.split("/"), second.split("/"), strict=False):
-        if one != other:
-            break
-        shared += 1
-    return shared
+    return len(os.path.commonprefix([first.split("/"), second.split("/")]))
 
 
 def _module(path: str) -> list[str]:

@@ -74,7 +74,7 @@ class _TokenizedText(NamedTuple):
     ids: Array  # From the first tokenization.
 
 
-_Pieces = list[list[_FilePiece]]  # Those of each example.
+_Pieces = list[list[_FilePiece]]  # The pieces of each example.
 # An example before its second tokenization. Each item is an array of special ids, or the texts between two sentinels.
 _Parts = list[Array | list[_TokenizedText]]
 

@@ -14,8 +14,9 @@ import itertools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -51,6 +52,7 @@ _SORTED_BYTES = 32 << 20  # So much text is sorted at a time, so that a reposito
 # Two blocks are read together if the gap between them is at most this long, and at most so many times the second.
 _MOST_GAP_BYTES = 16 << 10
 _MOST_GAP_RATIO = 4
+_REMOTE_READS = 32  # At a time.
 
 
 class _Block(NamedTuple):
@@ -181,13 +183,12 @@ def _gather(
     ledger = Ledger()
     lists: dict[int, list[_ListedFile]] = defaultdict(list)
     with storage.create(storage.join(folder, f"texts-{number}")) as scratch:
-        writer = _BlockWriter(scratch, number)
         for held in _up_to(_kept_files(portion, settings, ledger), _SORTED_BYTES):
             for file in sorted(held, key=lambda file: (bucket_of(file), file.sort_key())):
-                file.block = writer.write(file.document)
+                file.block = _write_block(scratch, number, file.document)
                 file.document = None
                 lists[bucket_of(file)].append(file)
-        blocks = [(bucket, writer.write(files)) for bucket, files in lists.items()]
+        blocks = [(bucket, _write_block(scratch, number, files)) for bucket, files in lists.items()]
     text_bytes = sum(file.size for files in lists.values() for file in files)
     return _Gathered(text_bytes, blocks, ledger.close(dropped_folder, portion.name))
 
@@ -266,9 +267,8 @@ def _order(folder: str, lists: list[_Block], bucket: int, section_bytes: int, ta
 
     portions = []
     with storage.create(storage.join(folder, f"sections-{bucket}")) as scratch:
-        writer = _BlockWriter(scratch, bucket)
         for split, own in sections.items():
-            portions += [(split, _size(part), writer.write(part)) for part in _up_to(own, task_bytes)]
+            portions += [(split, _size(part), _write_block(scratch, bucket, part)) for part in _up_to(own, task_bytes)]
     return _Ordered(portions, [repository for repository, count in split_counts.items() if count > 1])
 
 
@@ -291,18 +291,11 @@ def _up_to(items: Iterable[T], most_bytes: int) -> Iterator[list[T]]:
         yield group
 
 
-class _BlockWriter:
-    def __init__(self, file: IO[bytes], number: int) -> None:
-        self._file = file
-        self._number = number
-        self._size = 0
-
-    def write(self, value: Any) -> _Block:
-        data = msgspec.msgpack.encode(value)
-        block = _Block(self._number, self._size, len(data), xxhash.xxh3_64_intdigest(data))
-        self._file.write(data)
-        self._size += len(data)
-        return block
+def _write_block(scratch: storage.NewFile, number: int, value: Any) -> _Block:
+    data = msgspec.msgpack.encode(value)
+    block = _Block(number, scratch.size, len(data), xxhash.xxh3_64_intdigest(data))
+    scratch.write(data)
+    return block
 
 
 def _fetch(stem: str, blocks: Sequence[_Block]) -> list[bytes]:
@@ -317,7 +310,9 @@ def _fetch(stem: str, blocks: Sequence[_Block]) -> list[bytes]:
             _, start, _ = ranges.pop()
         ranges.append((path, start, block.start + block.size))
         range_numbers[block] = len(ranges) - 1
-    contents = list(_read_ranges(ranges))
+    with ThreadPoolExecutor(_REMOTE_READS) as pool:
+        read_all = pool.map if storage.is_url(stem) else map
+        contents = list(read_all(storage.read_range, *zip(*ranges, strict=True)))
 
     found = []
     for block in blocks:
@@ -328,20 +323,3 @@ def _fetch(stem: str, blocks: Sequence[_Block]) -> list[bytes]:
             raise DatakitError(f"{path}: this scratch file is damaged. Add --overwrite to start afresh.")
         found.append(data)
     return found
-
-
-def _read_ranges(ranges: list[tuple[str, int, int]]) -> Iterator[bytes]:
-    """The bytes of each path, start and stop. A remote store is asked for all of them at once."""
-    paths, starts, stops = map(list, zip(*ranges, strict=True))
-    if storage.is_url(paths[0]):
-        results = storage.filesystem(paths[0]).cat_ranges(paths, starts, stops, on_error="return")
-        for path, result in zip(paths, results, strict=True):
-            if isinstance(result, Exception):
-                raise storage.explain(path, result)
-            yield result
-        return
-    for path, own_ranges in itertools.groupby(ranges, lambda each: each[0]):
-        with storage.open_read(path) as file:
-            for _, start, stop in own_ranges:
-                file.seek(start)
-                yield file.read(stop - start)
