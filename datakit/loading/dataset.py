@@ -1,7 +1,8 @@
 """The rows of an output as a dataset for someone else's trainer."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections import UserDict
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -58,16 +59,18 @@ class _ReadRows:
         return rows
 
 
-class _NeedsCollate(Sequence[int]):
-    """Takes the place of an item's attention mask. Any collator that tries to pad or stack it gets a clear error."""
+class _NeedsCollate(UserDict[str, Any]):
+    """Takes the place of an item's attention mask. Any collator that tries to pad or stack it gets a clear error.
+
+    It is a mapping because a tokenizer's `pad` looks into those early, before it replaces errors with one of its own.
+    """
 
     def _refuse(self, *_: object) -> NoReturn:
         raise DatakitError(_USE_COLLATE)
 
     __len__ = _refuse
     __getitem__ = _refuse
-    __add__ = _refuse
-    __radd__ = _refuse
+    __iter__ = _refuse
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _NeedsCollate)

@@ -44,7 +44,9 @@ def output(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(small.folder("gpt2"), pad_token="<|endoftext|>")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(small.folder("gpt2"))
+    tokenizer.pad_token_id = 0
+    return tokenizer
 
 
 def tiny_model(family="llama", attention="sdpa", **settings):
@@ -95,7 +97,7 @@ def test_item_i_is_row_i(output):
         ("qwen2", "sdpa", {}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore::DeprecationWarning")
 def test_each_example_gets_its_own_loss(output, family, attention, settings):
     folder, rows = output
     batch = datakit.collate(list(datakit.PackedDataset(folder)))

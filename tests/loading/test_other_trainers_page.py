@@ -31,14 +31,12 @@ def folder(tmp_path_factory):
     for number in range(45):
         (root / f"f{number}.py").write_text("".join(f"x{i} = {number * i}\n" for i in range(1 + number % 7)))
     with contextlib.chdir(root):
-        shutil.copytree(small.folder("gpt2"), root.parent / "page-model")
-        Path(MODEL).parent.mkdir()
-        Path(MODEL).symlink_to(root.parent / "page-model")
+        shutil.copytree(small.folder("gpt2"), MODEL)
         done = invoke(*shlex.split(COMMAND)[1:], "--seq-len", 32, "--lang", "python", "--workers", 1)
         assert done.exit_code == 0, done.output
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         vocab_size = len(transformers.AutoTokenizer.from_pretrained(MODEL))
-        config = transformers.LlamaConfig(vocab_size, initializer_range=0.3, tie_word_embeddings=True, **sizes)
+        config = transformers.LlamaConfig(vocab_size=vocab_size, initializer_range=0.3, tie_word_embeddings=True, **sizes)
         transformers.LlamaForCausalLM(config).save_pretrained(MODEL)
         assert max(max(row["input_ids"]) for row in rows(DATA)) >= vocab_size  # So the embeddings must grow.
     return root
