@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 import jinja2
 import jinja2.meta
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -72,9 +73,17 @@ class ChatTemplate:
 
     @property
     def variables(self) -> set[str]:
-        """The names that the template reads, apart from those that every template is given."""
-        read = jinja2.meta.find_undeclared_variables(self._compiled.environment.parse(self._source))
-        return {name for name in read - _GIVEN_VARIABLES if not name.endswith("_token")}
+        """The names that the template reads before it sets them, apart from those that every template is given."""
+        tree = self._compiled.environment.parse(self._source)
+        first_uses: dict[str, str] = {}
+        for node in tree.find_all((nodes.Assign, nodes.Name)):
+            if isinstance(node, nodes.Name):
+                first_uses.setdefault(node.name, node.ctx)
+            elif isinstance(node, nodes.Assign):  # Its value comes first, as in `set date = date or "today"`.
+                for name in node.node.find_all(nodes.Name):
+                    first_uses.setdefault(name.name, name.ctx)
+        undeclared = jinja2.meta.find_undeclared_variables(tree) - _GIVEN_VARIABLES
+        return {name for name in undeclared if first_uses.get(name) == "load" and not name.endswith("_token")}
 
     def render(self, messages: list[Message], variables: dict[str, Any], prompt: bool = False) -> str:
         """`variables` are the chat's tools and template arguments. `prompt` asks for the generation prompt."""
@@ -85,12 +94,12 @@ class ChatTemplate:
 class _Generation(Extension):
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: jinja2.parser.Parser) -> list[nodes.Node]:
         next(parser.stream)
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        start = jinja2.nodes.Output([jinja2.nodes.Name(BLOCK_START, "load")])
-        end = jinja2.nodes.Output([jinja2.nodes.Name(BLOCK_END, "load")])
-        return [start, jinja2.nodes.Scope(body), end]
+        start = nodes.Output([nodes.Name(BLOCK_START, "load")])
+        end = nodes.Output([nodes.Name(BLOCK_END, "load")])
+        return [start, nodes.Scope(body), end]
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from datakit.chats.labels import encode_chats, wrong_label
 from datakit.chats.layouts import to_json
-from datakit.chats.rendering import Renderer
+from datakit.chats.rendering import Renderer, variables_and_tags
 from datakit.chats.templates import ChatTemplate
 from datakit.chats.values import Unusable
 from datakit.tokenization.encoder import Encoder
@@ -145,6 +145,16 @@ def test_the_stop_tokens_are_those_that_a_server_meets(name, stops):
 def test_template_arguments_reach_the_template_and_the_prompt_is_not_trained():
     assert turns("qwen3", "ua") == ["<think>\n\n</think>\n\nOwn<|im_end|>"]
     assert turns("qwen3", "ua", chat_template_kwargs={"enable_thinking": False}) == ["Own<|im_end|>"]
+
+
+def test_a_templates_variables_are_those_that_it_reads_and_not_its_own():
+    assert variables_and_tags({"chat_template": SOURCES["qwen3"]}, None) == (
+        ("enable_thinking",),
+        {"<|im_start|>", "<|im_end|>"},
+    )
+    assert {"model_identity", "reasoning_effort"} <= set(
+        variables_and_tags({"chat_template": SOURCES["gptoss"]}, "2026-01-01")[0]
+    )
 
 
 def test_a_role_gets_the_name_that_the_template_knows_or_the_chat_is_dropped():
