@@ -1,4 +1,4 @@
-"""Which documents contain one of many strings, white space aside.
+"""Which documents contain a prompt or a solution of a benchmark, white space aside.
 
 Wherever a string lies in a text, one of 8 neighbouring windows of its bytes starts at a multiple of 8. So:
 
@@ -7,13 +7,24 @@ Wherever a string lies in a text, one of 8 neighbouring windows of its bytes sta
 3. Where a hash is in the index, the whole string is compared with the text.
 """
 
-from collections.abc import Iterable
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import xxhash
 
+from datakit import storage
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged, from_texts
 from datakit.cleaning.spaces import squeeze
+from datakit.credentials.scrubbing import scrub_text
+from datakit.errors import DatakitError
+from datakit.sources.records import iter_records
+from datakit.wording import counted
 
 NOT_FOUND = -1
 
@@ -25,7 +36,100 @@ _SPARE_TABLE_BITS = 7  # The table has at least 128 places for each window,
 _MOST_TABLE_BITS = 26  # and at most 64 MiB.
 
 
-class Finder:
+log = logging.getLogger("datakit")
+
+# In characters, without white space. Shorter solutions, such as `return ''.join(strings)`, are in many honest files.
+SHORTEST = 30
+
+_PROMPTS = ("prompt", "complete_prompt", "instruct_prompt", "question", "problem", "instruction", "text")
+_SOLUTIONS = ("canonical_solution", "solution", "solutions", "answer", "completion", "code", "content")
+_DOCSTRING = re.compile(r"(\"\"\"|''')(?P<text>.*?)\1", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class SavedStrings:
+    """A JSON file that tasks read: each string of the benchmarks, and where it is from."""
+
+    path: str
+    checksum: str  # So that a worker never takes the strings of an earlier run from its cache.
+
+
+class Benchmarks:
+    """The strings of the files that --decontaminate names. Making one checks them, and writes nothing."""
+
+    def __init__(self, paths: Sequence[str], columns: Sequence[str]) -> None:
+        self._strings = read_strings(paths, columns)
+        self._json = json.dumps(self._strings).encode()
+        self.checksum = xxhash.xxh3_64_hexdigest(self._json)
+
+    def save(self, path: str) -> SavedStrings | None:
+        if not self._strings:
+            return None
+        storage.write_bytes(path, self._json)
+        return SavedStrings(path, self.checksum)
+
+
+def read_strings(paths: Sequence[str], columns: Sequence[str]) -> dict[str, str]:
+    """Each string to look for, without its white space, and where it was first found."""
+    tables = {path: list(iter_records(path)) for path in paths}
+    all_names = _column_names(record for records in tables.values() for record in records)
+    for column in columns:
+        if column not in all_names:
+            raise DatakitError(
+                f'{", ".join(paths)}: no column "{column}" (found: {", ".join(all_names)}). '
+                "Choose one with --decontaminate-column."
+            )
+    strings: dict[str, str] = {}
+    for path, records in tables.items():
+        for text, place in _long_strings(path, records, columns):
+            strings.setdefault("".join(text.split()), place)
+            strings.setdefault("".join(scrub_text(text).split()), place)  # As a document holds it by now.
+    return {text: place for text, place in strings.items() if len(text) >= SHORTEST}
+
+
+def _column_names(records: Iterable[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for record in records for name in record))
+
+
+def _long_strings(path: str, records: list[dict[str, Any]], columns: Sequence[str]) -> list[tuple[str, str]]:
+    """From the columns that the user named, or else from the prompts and solutions, or else from every column."""
+    names = _column_names(records)
+    named = [name for name in names if name in columns]
+    usual = [name for name in names if name.lower() in _PROMPTS + _SOLUTIONS]
+    chosen = named or usual or names
+    file_name = path.rpartition("/")[2]
+    found = list(_texts(file_name, records, chosen))
+    long = [(text, place) for text, place in found if len("".join(text.split())) >= SHORTEST]
+    if not long:
+        raise DatakitError(
+            f"{path}: no text of {SHORTEST} characters or more in {', '.join(chosen) or 'it'} (columns: "
+            f"{', '.join(names) or 'none'}). Name another file, or a column with --decontaminate-column."
+        )
+    sought = counted(len(long), "string")
+    log.info(
+        "%s: looking for %s from %s, and not for %d too short.", path, sought, ", ".join(chosen), len(found) - len(long)
+    )
+    return long
+
+
+def _texts(file_name: str, records: list[dict[str, Any]], columns: list[str]) -> Iterator[tuple[str, str]]:
+    for number, record in enumerate(records, 1):
+        task = record.get("task_id", f"row {number}")
+        for column in columns:
+            place = f"{file_name}: {column} of {task}"
+            value = record.get(column)
+            items = value if isinstance(value, list) else [value]
+            for text in items:
+                if not isinstance(text, str):
+                    continue
+                yield text, place
+                # A copy of a task often has other imports or another signature, and the same description.
+                docstrings = list(_DOCSTRING.finditer(text)) if "prompt" in column.lower() else []
+                if docstrings:
+                    yield docstrings[-1]["text"], place
+
+
+class StringIndex:
     def __init__(self, strings: Iterable[str]) -> None:
         """The strings have no white space, and are long enough for 8 windows."""
         self._strings = from_texts(string.encode(errors="replace") for string in strings)

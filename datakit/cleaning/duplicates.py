@@ -1,10 +1,10 @@
 """The stages that find duplicates. Each task holds only a small share of the corpus.
 
 1. `sign` reads each portion, and writes each document's signature and keys.
-2. `group` finds the documents that share a key: the candidates (see buckets).
-3. `divide` puts the candidates into parts that can be judged apart (see components).
+2. `group` finds the documents that share a key: the candidates (see candidates).
+3. `divide` puts the candidates into parts that can be judged apart.
 4. `route` sorts each portion's candidates by their parts.
-5. `judge` decides which of a part's candidates stay (see survivors), and writes the verdicts.
+5. `judge` decides which of a part's candidates stay (see verdicts), and writes that down.
 
 Where all the candidates fit one part, 3 and 4 are left out.
 
@@ -22,16 +22,14 @@ import pyarrow as pa
 from datakit import documents
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import from_texts, offsets_of, to_arrow, to_numpy
-from datakit.cleaning import buckets, candidates, components, sections, verdicts
-from datakit.cleaning.candidates import Size
-from datakit.cleaning.components import Parts
+from datakit.cleaning import candidates, scratch, verdicts
+from datakit.cleaning.candidates import CandidateSizes, Parts
+from datakit.cleaning.scratch import SectionFile
 from datakit.cleaning.screening import Screen
-from datakit.cleaning.sections import SectionFile
 from datakit.cleaning.settings import DeduplicationSettings
 from datakit.cleaning.signatures import Sketcher
-from datakit.cleaning.survivors import Judge
-from datakit.cleaning.verdicts import InputChecksum, Verdicts
-from datakit.runtime.stages import Run
+from datakit.cleaning.verdicts import InputChecksum, Judge, Verdicts
+from datakit.runtime.run import Run
 from datakit.runtime.tasks import Task
 from datakit.sources.corpus import SourcePortion
 from datakit.sources.splits import TRAIN
@@ -52,7 +50,7 @@ class Signed(msgspec.Struct):
 
 class Routed(msgspec.Struct):
     file: SectionFile  # A section for each part.
-    sizes: dict[int, Size]  # By part.
+    sizes: dict[int, CandidateSizes]  # By part.
 
 
 def find_duplicates(
@@ -86,7 +84,7 @@ def find_duplicates(
 def _sign(folder: str, portion: SourcePortion, screen: Screen, settings: DeduplicationSettings, seed: int) -> Signed:
     sketcher = Sketcher(settings, seed)
     checksum = InputChecksum()
-    batches = [sections.to_batch(b"", candidates.signed_schema(sketcher.width))]
+    batches = [scratch.to_batch(b"", candidates.signed_schema(sketcher.width))]
     keys = [np.empty((0, sketcher.keys), np.uint64)]
     for batch in portion.read():
         batch, _ = screen.apply(batch)
@@ -97,11 +95,11 @@ def _sign(folder: str, portion: SourcePortion, screen: Screen, settings: Dedupli
             batches.append(candidates.signed_batch(batch["source"], _ranks(portion, batch), sketches))
             keys.append(sketches.keys)
     signed = pa.concat_batches(batches)
-    slices, sizes = buckets.sliced(np.concatenate(keys))
-    last_section = sections.from_batch(signed)
+    slices, sizes = candidates.sliced(np.concatenate(keys))
+    last_section = scratch.from_batch(signed)
     name = f"signed-{portion.name}"
     return Signed(
-        file=sections.write_joined(folder, name, [slices, last_section], [*sizes, len(last_section)]),
+        file=scratch.write_joined(folder, name, [slices, last_section], [*sizes, len(last_section)]),
         rows=len(signed),
         ranks=np.flatnonzero(np.bincount(to_numpy(signed["rank"]))).tolist(),
         checksum=checksum.hexdigest(),
@@ -116,13 +114,13 @@ def _ranks(portion: SourcePortion, batch: pa.RecordBatch) -> Array:
     return ranks
 
 
-def _group(run: Run, folder: str, signed: list[Signed], firsts: list[int], keys_each: int) -> list[buckets.Grouped]:
+def _group(run: Run, folder: str, signed: list[Signed], firsts: list[int], keys_each: int) -> list[candidates.Grouped]:
     key_files = [result.file for result in signed]
     keys = firsts[-1] * keys_each
-    shares = buckets.shares(keys)
+    shares = candidates.shares(keys)
     size = sum(file.index_start for file in key_files) // len(shares) + 1
     tasks = [
-        Task(buckets.group, (folder, f"members-{number}", key_files, firsts, share, keys), size)
+        Task(candidates.group, (folder, f"members-{number}", key_files, firsts, share, keys), size)
         for number, share in enumerate(shares)
     ]
     return run.stage("group", tasks)
@@ -131,16 +129,16 @@ def _group(run: Run, folder: str, signed: list[Signed], firsts: list[int], keys_
 def _judge(run: Run, tasks: "_JudgingTasks", signed: list[Signed], members: int) -> list[SectionFile]:
     """The files of verdicts."""
     signed_files = [result.file for result in signed]
-    member_bytes = members * buckets.MEMBER.itemsize + 1
+    member_bytes = members * candidates.MEMBER.itemsize + 1
     if min(members, tasks.firsts[-1]) <= PART_SIZE:
         return run.stage("judge", [Task(tasks.judge_all, (signed_files,), member_bytes)])
 
     arguments = (tasks.folder, "parts", tasks.member_files, tasks.firsts, PART_SIZE)
-    parts = run.stage("divide", [Task(components.divide, arguments, member_bytes)])[0]
+    parts = run.stage("divide", [Task(candidates.divide, arguments, member_bytes)])[0]
     routing = [Task(tasks.route, (i, file, parts), file.index_start + 1) for i, file in enumerate(signed_files)]
     routed = run.stage("route", routing)
 
-    sizes = [Size() for _ in range(parts.count)]
+    sizes = [CandidateSizes() for _ in range(parts.count)]
     files_by_part: list[dict[int, SectionFile]] = [{} for _ in range(parts.count)]
     for portion, result in enumerate(routed):
         for part, size in result.sizes.items():
@@ -168,7 +166,7 @@ class _JudgingTasks:
 
     def judge_all(self, signed_files: list[SectionFile]) -> SectionFile:
         gathered = [self._gather(portion, file) for portion, file in enumerate(signed_files)]
-        size = Size()
+        size = CandidateSizes()
         for batch in gathered:
             size.add(candidates.size_of(batch))
         judge = Judge(size, self.width, self.threshold, on_disk=False)
@@ -176,21 +174,23 @@ class _JudgingTasks:
 
     def route(self, portion: int, signed_file: SectionFile, parts: Parts) -> Routed:
         gathered = self._gather(portion, signed_file)
-        own_parts = np.frombuffer(parts.file.read(self.folder, portion, portion + 1), components.PART)
+        own_parts = np.frombuffer(parts.file.read(self.folder, portion, portion + 1), candidates.PART)
         gathered = gathered.take(to_arrow(np.argsort(own_parts, kind="stable")))
         offsets = offsets_of(np.bincount(own_parts, minlength=parts.count)).tolist()
         batches = [gathered[start:stop] for start, stop in itertools.pairwise(offsets)]
-        file = sections.write_sections(self.folder, f"routed-{portion}", map(sections.from_batch, batches))
+        file = scratch.write_sections(self.folder, f"routed-{portion}", map(scratch.from_batch, batches))
         return Routed(file, {part: candidates.size_of(batch) for part, batch in enumerate(batches) if len(batch)})
 
-    def judge_part(self, part: int, routed_files: dict[int, SectionFile], size: Size, on_disk: bool) -> SectionFile:
+    def judge_part(
+        self, part: int, routed_files: dict[int, SectionFile], size: CandidateSizes, on_disk: bool
+    ) -> SectionFile:
         """`routed_files` are those of the portions that have candidates in this part."""
         schema = candidates.candidate_schema(self.width)
 
         def batches() -> Iterator[pa.RecordBatch]:
             for _, portion in self.order:
                 file = routed_files.get(portion)
-                yield sections.to_batch(file.read(self.folder, part, part + 1) if file else b"", schema)
+                yield scratch.to_batch(file.read(self.folder, part, part + 1) if file else b"", schema)
 
         return self._write_verdicts(part, Judge(size, self.width, self.threshold, on_disk), batches())
 
@@ -207,6 +207,6 @@ class _JudgingTasks:
                     yield b""
                     continue
                 duplicates = judge.judge(batch)
-                yield sections.from_batch(verdicts.as_batch(duplicates, self.firsts[portion]))
+                yield scratch.from_batch(verdicts.as_batch(duplicates, self.firsts[portion]))
 
-        return sections.write_sections(self.folder, f"verdicts-{part}", judged())
+        return scratch.write_sections(self.folder, f"verdicts-{part}", judged())

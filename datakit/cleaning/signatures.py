@@ -10,6 +10,8 @@
 """
 
 import itertools
+import unicodedata
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +20,9 @@ import xxhash
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged
 from datakit.arrays.randomness import draw, seed_key
-from datakit.cleaning.scripts import word_starts
 from datakit.cleaning.settings import DeduplicationSettings
 from datakit.cleaning.spaces import squeeze
-from datakit.filters.characters import THREE_BYTE_LEAD, decode
+from datakit.filters.statistics import THREE_BYTE_LEAD, decode
 
 _BYTE_VALUES = 256
 _SHINGLES_AT_ONCE = 8  # In each pass over the signature.
@@ -32,6 +33,28 @@ _BYTE_MULTIPLIER = np.uint32(0x9E3779B1)  # Spreads a minimum's low bits into it
 _SHINGLE_BASE = np.uint64(0x9FB21C651E98DF25)
 _WORD_ROTATION = np.uint64(7)
 _SHINGLE_SHIFT = np.uint64(29)
+
+# The scripts that are written without spaces between words. First, ideographs and syllables with their punctuation.
+_SYLLABIC = (
+    range(0x1200, 0x13A0),  # Ethiopic, which parts its words by a sign of its own.
+    range(0x2E80, 0x2FE0),  # Radicals
+    range(0x3000, 0xA4D0),  # Chinese, Japanese, Bopomofo and Yi
+    range(0xF900, 0xFB00),  # Compatibility ideographs
+    range(0xFF66, 0xFF9E),  # Half-width katakana
+    range(0x17000, 0x18D80),  # Tangut and Khitan
+    range(0x1AFF0, 0x1B300),  # Historic kana and Nüshu
+    range(0x20000, 0x33480),  # Rare ideographs
+)
+# Here a letter keeps its vowel signs and tone marks. Otherwise a shingle would be too short to tell texts apart.
+_WITH_MARKS = (
+    range(0x0E00, 0x10A0),  # Thai, Lao, Tibetan and Myanmar
+    range(0x1780, 0x1800),  # Khmer
+    range(0x1950, 0x1AB0),  # Tai Le, New Tai Lue, Buginese and Tai Tham
+    range(0x1B00, 0x1C00),  # Balinese, Sundanese and Batak
+    range(0xA840, 0xA880),  # Phags-pa
+    range(0xA980, 0xAAE0),  # Javanese, Cham, Tai Viet and more of Myanmar
+    range(0x11700, 0x11750),  # Ahom
+)
 
 
 class Sketches(NamedTuple):
@@ -77,7 +100,7 @@ class Sketcher:
         keys = np.empty((texts.size, self.keys), np.uint64)
         keys[:, 0] = digests[:, 0]
         if self.width:
-            tables = (self._byte_values, self._continues, word_starts(), self._multipliers)
+            tables = (self._byte_values, self._continues, _word_starts(), self._multipliers)
             _sign(texts.values, texts.offsets, *tables, self._ngram, self._band_rows, signatures, keys)
         return Sketches(digests, signatures, keys)
 
@@ -197,3 +220,14 @@ def _minimize(hashes: Array, count: int, multipliers: Array, minima: Array) -> N
             for j in range(_SHINGLES_AT_ONCE):
                 least = min(least, np.uint32(multipliers[i] * low[j] + high[j]))
             minima[i] = least
+
+
+@cache
+def _word_starts() -> Array:
+    """For each code point up to the last script without spaces: whether it starts a word."""
+    starts = np.zeros(_SYLLABIC[-1].stop, bool)
+    for block in _SYLLABIC:
+        starts[block.start : block.stop] = True
+    for block in _WITH_MARKS:
+        starts[block.start : block.stop] = [not unicodedata.category(chr(point)).startswith("M") for point in block]
+    return starts

@@ -15,7 +15,7 @@ import numpy as np
 
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged, read_only
-from datakit.filters.characters import LAST_ASCII, is_ascii_space
+from datakit.filters.statistics import LAST_ASCII, is_ascii_space
 
 _WORD_BYTES = 8
 _BLOCK_BYTES = 4096

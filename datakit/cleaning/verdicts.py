@@ -1,15 +1,30 @@
-"""Which of a portion's documents are duplicates: found in the first reading, and applied in the second."""
+"""Which candidates are duplicates. Each is compared with those before it, so similarity is never chained.
 
+1. Of the candidates with one digest, the first is the *original*. The others share its fate.
+2. An original meets the latest originals in its buckets.
+3. It is dropped for the kept one that it is most like, if they reach the threshold.
+4. Otherwise it is dropped if it is *close* to a dropped one, and *nearly* like the one that was kept for that. Without
+   this, a copy would stay whenever its original was dropped narrowly.
+
+Close means threshold + 0.1, and nearly means threshold - 0.1.
+
+The verdicts are found in the first reading of the sources, and applied in the second.
+"""
+
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from datakit import documents
-from datakit.arrays.ragged import from_column, to_arrow, to_numpy, to_strings
-from datakit.cleaning.sections import SectionFile, read_each, to_batch
-from datakit.cleaning.survivors import Duplicates
+from datakit.arrays.copying import take_ranges
+from datakit.arrays.kernels import Array, kernel
+from datakit.arrays.ragged import Ragged, from_column, to_arrow, to_numpy, to_strings
+from datakit.cleaning.candidates import DIGEST_BYTES, CandidateSizes, sketch_rows, slot_of, table_size
+from datakit.cleaning.scratch import ArrayAllocator, SectionFile, read_each, to_batch
 from datakit.runtime.tasks import NothingToKeep
 
 EXACT = "exact_duplicate"
@@ -22,6 +37,183 @@ SCHEMA = pa.schema(
         ("duplicate_of", pa.large_string()),  # The kept document's source.
     ]
 )
+
+# A license header can put thousands of unrelated documents in one bucket. A candidate meets only so many of the latest
+# kept ones, and of the dropped ones, which keeps the time linear. True duplicates also meet in other buckets.
+_REACH = 128
+_MARGIN = 0.1
+_ROUNDING = 1e-9
+
+# A bucket's row holds its key, then the first links of its chains of kept and of dropped members, the latest first.
+_KEPT = 1
+_DROPPED = 2
+# A link holds a candidate and the next link. Links are numbered from 1.
+_MEMBER = 0
+_NEXT = 1
+_END = 0
+_NOBODY = -1
+
+
+class Duplicates(NamedTuple):
+    numbers: Array
+    is_exact: Array  # Whether each is an exact copy of the document that is kept for it.
+    keepers: Ragged  # The names of those.
+
+
+class Judge:
+    """Takes the candidates of whole components in batches: by rank, and within a rank by number.
+
+    Its arrays have a row for each candidate, in that order.
+    """
+
+    def __init__(self, size: CandidateSizes, width: int, threshold: float, on_disk: bool) -> None:
+        shares = (threshold, threshold + _MARGIN, threshold - _MARGIN)
+        self._needed_bytes = [math.ceil(share * width - _ROUNDING) for share in shares]
+        self._arrays = ArrayAllocator(on_disk)
+        zeros = self._arrays.zeros
+        self._digests = zeros((size.candidates, 2), np.int64)
+        self._signatures = zeros((size.candidates, width), np.uint8)
+        self._numbers = zeros(size.candidates, np.int64)
+        self._keepers = zeros(size.candidates, np.int64)
+        self._last_met_by = zeros(size.candidates, np.int64)
+        self._names = zeros(size.name_bytes, np.uint8)
+        self._name_offsets = zeros(size.candidates + 1, np.int64)
+        self._buckets = zeros((table_size(size.buckets), 3), np.int64)
+        self._links = zeros((size.keys + 1, 2), np.int64)
+        self._link_count = 0
+        self._count = 0
+
+    def judge(self, batch: pa.RecordBatch) -> Duplicates:
+        own = self._store(batch)
+        candidates = (self._digests, self._signatures, self._numbers, self._keepers, self._last_met_by)
+        chains = (self._buckets, self._links, self._link_count)
+        keys, key_offsets = from_column(batch["keys"])
+        self._link_count = _judge(own.start, keys, key_offsets, *candidates, *chains, *self._needed_bytes)
+
+        dropped = own.start + np.flatnonzero(self._keepers[own] != np.arange(own.start, own.stop))
+        keepers = self._keepers[dropped]
+        is_exact = (self._digests[keepers] == self._digests[dropped]).all(axis=1)
+        starts = self._name_offsets[keepers]
+        names = take_ranges(self._names, starts, self._name_offsets[keepers + 1] - starts)
+        duplicates = Duplicates(self._numbers[dropped], is_exact, names)
+        self._arrays.page_out()
+        return duplicates
+
+    def _store(self, batch: pa.RecordBatch) -> slice:
+        own = slice(self._count, self._count + len(batch))
+        self._count = own.stop
+        sketches = sketch_rows(batch)
+        self._digests[own].view(np.uint8)[:] = sketches[:, :DIGEST_BYTES]
+        self._signatures[own] = sketches[:, DIGEST_BYTES:]
+        self._numbers[own] = to_numpy(batch["number"])
+        names = from_column(batch["source"])
+        name_start = self._name_offsets[own.start]
+        self._names[name_start : name_start + len(names.values)] = names.values
+        self._name_offsets[own.start : own.stop + 1] = name_start + names.offsets
+        return own
+
+
+@kernel
+def _judge(
+    first: int,
+    keys: Array,
+    key_offsets: Array,
+    digests: Array,
+    signatures: Array,
+    numbers: Array,
+    keepers: Array,
+    last_met_by: Array,
+    buckets: Array,
+    links: Array,
+    link_count: int,
+    threshold: int,
+    close: int,
+    nearly: int,
+) -> int:
+    """Set `keepers` of the candidates from `first` on, link them into their buckets, and return the count of links.
+
+    The last three arguments say how many bytes of two signatures must agree.
+    """
+    for i in range(len(key_offsets) - 1):
+        candidate = first + i
+        own_keys = keys[key_offsets[i] : key_offsets[i + 1]]
+        original = _original(candidate, own_keys, digests, buckets, links)
+        if original != _NOBODY:
+            keepers[candidate] = keepers[original]
+            continue
+        slots = np.array([slot_of(buckets, key) for key in own_keys])
+        others = (signatures, numbers, keepers, last_met_by, links)
+        keeper = _best_keeper(candidate, buckets[:, _KEPT][slots], threshold, nearly, *others)
+        if keeper == _NOBODY:
+            keeper = _best_keeper(candidate, buckets[:, _DROPPED][slots], close, nearly, *others)
+        keepers[candidate] = candidate if keeper == _NOBODY else keeper
+        chain = _KEPT if keeper == _NOBODY else _DROPPED
+        for slot in slots:
+            link_count += 1
+            links[link_count, _MEMBER] = candidate
+            links[link_count, _NEXT] = buckets[slot, chain]
+            buckets[slot, chain] = link_count
+    return link_count
+
+
+@kernel
+def _original(candidate: int, own_keys: Array, digests: Array, buckets: Array, links: Array) -> int:
+    """The earlier candidate with the same digest. The first half of a digest is one of the keys, if it is shared."""
+    for key in own_keys:
+        if key != digests[candidate, 0]:
+            continue
+        slot = slot_of(buckets, key)
+        for chain in (_KEPT, _DROPPED):
+            link = buckets[slot, chain]
+            while link != _END:
+                other = links[link, _MEMBER]
+                if digests[other, 1] == digests[candidate, 1]:
+                    return other
+                link = links[link, _NEXT]
+    return _NOBODY
+
+
+@kernel
+def _best_keeper(
+    candidate: int,
+    chains: Array,
+    needed: int,
+    nearly: int,
+    signatures: Array,
+    numbers: Array,
+    keepers: Array,
+    last_met_by: Array,
+    links: Array,
+) -> int:
+    """The keeper of the member of these chains that is most like the candidate. The first in the input wins a tie."""
+    best_keeper = _NOBODY
+    most_agreeing = needed
+    for link in chains:
+        for _ in range(_REACH):
+            if link == _END:
+                break
+            other = links[link, _MEMBER]
+            link = links[link, _NEXT]
+            if last_met_by[other] == candidate:
+                continue
+            last_met_by[other] = candidate
+            agreeing = _agreeing(signatures, candidate, other)
+            if agreeing < most_agreeing:
+                continue
+            keeper = keepers[other]
+            is_better = best_keeper == _NOBODY or agreeing > most_agreeing or numbers[keeper] < numbers[best_keeper]
+            if is_better and _agreeing(signatures, candidate, keeper) >= nearly:
+                most_agreeing = agreeing
+                best_keeper = keeper
+    return best_keeper
+
+
+@kernel
+def _agreeing(signatures: Array, first: int, second: int) -> int:
+    count = np.int32(0)
+    for i in range(signatures.shape[1]):
+        count = np.int32(count + (signatures[first, i] == signatures[second, i]))
+    return int(count)
 
 
 class InputChecksum:

@@ -8,15 +8,15 @@ import functools
 from typing import Any
 
 from datakit import storage
-from datakit.cleaning.benchmark_files import Benchmarks
+from datakit.cleaning.contamination import Benchmarks
 from datakit.cleaning.duplicates import find_duplicates
 from datakit.cleaning.screening import Screen
 from datakit.cleaning.writing import write_output
 from datakit.commands.settings import CleanCommand
-from datakit.inspecting.drops import log_warnings
-from datakit.runtime.identity import Identity
+from datakit.inspecting.summary import log_warnings
+from datakit.runtime.outputs import Identity
 from datakit.runtime.run import Run, run_job
-from datakit.settings import as_keywords, build, parse, recorded
+from datakit.settings import as_keywords, parse, recorded
 from datakit.shards.manifest import Manifest
 from datakit.sources.corpus import Corpus, Paths
 
@@ -37,12 +37,11 @@ def clean(*sources: Paths, **settings: Any) -> dict[str, Any]:
         screen = Screen(command.filters, command.content.redact, benchmarks.save(run.scratch("strings")), chat)
         portions = corpus.portions(run)
         verdicts = find_duplicates(run, portions, screen, command.deduplication)
-        manifest = write_output(run, corpus, portions, screen, verdicts)
-        log_warnings(manifest, already_logged=corpus.notes)
-        return manifest
+        return write_output(run, corpus, portions, screen, verdicts)
 
     contents = {"decontaminate": benchmarks.checksum}
-    defaults = recorded(build(CleanCommand, {}))
-    identity = Identity("clean", recorded(command), corpus.stamps, corpus.splits, contents, defaults=defaults)
+    identity = Identity("clean", recorded(command), corpus.stamps, corpus.splits, contents)
     again = functools.partial(clean, *sources, **as_keywords(command))
-    return run_job(out, command.run, identity, work, again).to_dict()
+    manifest = run_job(out, command.run, identity, work, again)
+    log_warnings(manifest, already_logged=corpus.notes)
+    return manifest.to_dict()

@@ -9,10 +9,9 @@
 """
 
 import re
+from collections.abc import Iterator
 
-from datakit.credentials.spans import Spans
-
-HINT = r"\w@[A-Za-z0-9-]+\.[A-Za-z0-9-]"
+from datakit.credentials.rules import EMAIL, Found, Rule, Syntax
 
 _SURE_ENDINGS = frozenset(
     """com org net edu gov mil example invalid
@@ -45,7 +44,7 @@ _IN_WORDS = re.compile(
 )
 
 
-def find(text: str) -> Spans:
+def _find(text: str, syntax: Syntax) -> Iterator[Found]:
     for domain in _DOMAIN.finditer(text):
         ending = domain["ending"].lower()
         if (ending not in _SURE_ENDINGS and ending not in _OTHER_ENDINGS) or _NOT_A_DOMAIN.match(domain[0]):
@@ -56,7 +55,7 @@ def find(text: str) -> Spans:
         if local in _NOT_LOCAL or _URL_USER.search(before):
             continue
         if ending in _SURE_ENDINGS or not _IN_EXPRESSION.search(before) or _IN_WORDS.search(before):
-            yield domain.start() - len(local), domain.end()
+            yield Found(domain.start() - len(local), domain.end(), EMAIL)
 
 
 def _local_part(line: str) -> str:
@@ -68,3 +67,6 @@ def _local_part(line: str) -> str:
     if start and line[start - 1 : start + 1] in ("\\n", "\\r", "\\t"):
         start += 1  # That letter belongs to an escape.
     return line[start:]
+
+
+RULES = (Rule([r"\w@[A-Za-z0-9-]+\.[A-Za-z0-9-]"], _find),)

@@ -1,39 +1,122 @@
-"""Passwords in URLs: `scheme://user:password@host`, `?password=...`, and Go's `user:password@tcp(host)`."""
+"""Passwords and tokens that are known by their place: in a URL, a header, a command or a call that logs in.
 
-import re
+Adding a place is adding a row.
+"""
 
-from datakit.credentials.spans import Spans
+import base64
+import binascii
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-HINT = r"://[^\s/:]*:[^\s@]+@|[?&;](?i:password|passwd|pwd)=|@(?:tcp|unix)\("
+from datakit.credentials.rules import PASSWORD, TOKEN, Found, Rule, Syntax, regex
+from datakit.credentials.values import Role, is_literal, is_random, is_secret
 
 _NOT_IN_URL = r"\s\"'`<>\\"
 # A password may hold an @ itself, so it runs to the last one before the host.
-_PASSWORD = rf"[^{_NOT_IN_URL}@]{{1,128}}+(?:@[^{_NOT_IN_URL}@/?#,;]{{0,64}}+(?=@))*+"
-_IN_AUTHORITY = re.compile(rf"://[^{_NOT_IN_URL}/:?#\[]{{0,128}}+:({_PASSWORD})@(?=[\w\[$%{{/])")
-_IN_GO_ADDRESS = re.compile(rf"(?<=[\"'`=])[\w.-]{{1,64}}+:(?!//)({_PASSWORD})@(?:tcp|unix)\(")
-_IN_QUERY = re.compile(rf"[?&;](?:password|passwd|pwd)=([^{_NOT_IN_URL}&;#),]{{1,128}}+)", re.IGNORECASE)
-_URL_SO_FAR = re.compile(rf"(?:://|jdbc:)[^{_NOT_IN_URL}]*\Z")
-_LONGEST_URL = 500
+_URL_PASSWORD = rf"([^{_NOT_IN_URL}@]{{1,256}}+(?:@[^{_NOT_IN_URL}@/?#,;]{{0,64}}+(?=@)){{0,8}}+)"
+_URL_USER = rf"[^{_NOT_IN_URL}/:?#\[]{{0,128}}+"
+_ARGUMENT = r"""["']?((?<=")[^"\s]++(?=")|(?<=')[^'\s]++(?=')|[^\s"'`\\;|)<>]++)"""
+_SAME_COMMAND = r"\b(?:[^\r\n|;]|(?<=\\)(?:\r\n?+|\n)){0,300}?\s"
+_STRING = r"""["']([^"'\s]++)["']"""
+_ANY_ARGUMENT = r"""(?:"[^"\r\n]{0,300}"|'[^'\r\n]{0,300}'|[\w$.]{1,60})\s*,\s*"""
 
-# In `http://host:8080/users/@me`, what follows the colon is a port and a path.
-_PORT_AND_PATH = re.compile(r"(?:\d*|port)[/?#,;]", re.IGNORECASE)
-_VARIABLE = re.compile(
-    r".*\{.*\}.*|\[.*\]|\$\(.*|\$(?:[A-Z_][A-Z0-9_]*|[a-z_][A-Za-z_]*|\d)|%(?:[sv]|\(\w+.*|\w+%)|.*[{(]"
+# Calls that take a user and a password, and those that take an address first.
+_LOGIN_CALLS = (
+    r"[lL]ogin|BasicAuth|DigestAuth|[bB]asicAuth|NetworkCredential|PasswordAuthentication|PasswordCredentials"
+    r"|AWSCredentials|Credentials\.basic|auth ?[=:] ?"
 )
-_EXAMPLE = re.compile(r"(?:(?:your|my|db)[_-]?)?(?:password|passwd|pass|pwd|pw)|x+|\*+|\.+", re.IGNORECASE)
+_CONNECT_CALLS = r"getConnection|mysqli?_connect|new mysqli|new PDO|PlainAuth"
 
 
-def find(text: str) -> Spans:
-    matches = [match for match in _IN_AUTHORITY.finditer(text) if not _PORT_AND_PATH.match(match[1])]
-    if "@tcp(" in text or "@unix(" in text:
-        matches += _IN_GO_ADDRESS.finditer(text)
-    matches += [match for match in _IN_QUERY.finditer(text) if _is_in_url(text, match.start())]
-    yield from sorted(match.span(1) for match in matches if not _is_placeholder(match[1]))
+def _is_url_password(value: str) -> bool:
+    """In `http://host:8080/users/@me`, what follows the colon is a port and a path."""
+    is_port = regex(r"(?i)(?:\d*|port)[/?#,;]").match(value)
+    is_example = regex(r"(?i)(?:(?:your|my|db)[_-]?)?(?:password|passwd|pass|pwd|pw|secret|token)").fullmatch(value)
+    return len(value) > 3 and not is_port and not is_example and is_literal(value)
 
 
-def _is_in_url(text: str, position: int) -> bool:
-    return bool(_URL_SO_FAR.search(text[max(position - _LONGEST_URL, 0) : position]))
+def _is_basic_credential(value: str) -> bool:
+    try:
+        decoded = base64.b64decode(value + "==").decode("ascii")
+    except (binascii.Error, UnicodeDecodeError):
+        return False
+    return decoded.isprintable() and _is_url_password(decoded.partition(":")[2])
 
 
-def _is_placeholder(password: str) -> bool:
-    return bool(_VARIABLE.fullmatch(password) or _EXAMPLE.fullmatch(password))
+def _is_token(value: str) -> bool:
+    return is_literal(value) and is_random(value)
+
+
+_is_password = functools.partial(is_secret, role=Role.PASSWORD)
+_is_unusual = functools.partial(is_secret, role=Role.MAYBE_PASSWORD)
+
+
+class _Place(NamedTuple):
+    hint: str
+    pattern: str  # Its one group is the value.
+    is_credential: Callable[[str], bool]
+    kind: str = PASSWORD
+
+    def find(self, text: str, syntax: Syntax) -> Iterator[Found]:
+        for match in regex(self.pattern).finditer(text):
+            if self.is_credential(match[1]):
+                yield Found(*match.span(1), self.kind)
+
+
+_URL_HINT = r":\\*/\\*/[^\s/@]*"
+_PLACES = (
+    # https://user:x@host, https://x@host, Go's user:x@tcp(host), and Oracle's user/x@host
+    _Place(rf"{_URL_HINT}:[^\s@]+@", rf"://{_URL_USER}:{_URL_PASSWORD}@(?=[\w\[$%{{/])", _is_url_password),
+    _Place(rf"{_URL_HINT}\w{{8}}(?::[\w-]*)?@", r"://([\w-]{16,256}+)(?::[\w-]{0,20})?@", _is_token, TOKEN),
+    _Place(r"@(?:tcp|unix)\(", rf"(?<![\w.-])[\w.-]{{1,64}}+:(?!//){_URL_PASSWORD}@(?:tcp|unix)\(", _is_url_password),
+    _Place(
+        r"jdbc:oracle:|sqlplus |expdp |impdp ",
+        rf"(?:jdbc:oracle:\w+:|(?:sqlplus|expdp|impdp) (?:-\w+ )?)\w{{1,64}}/{_URL_PASSWORD}@",
+        _is_url_password,
+    ),
+    # A URL's query, where any value is a literal, and the signature that makes a URL a credential.
+    _Place(
+        r"[?&;](?i:password|passwd|pwd)=",
+        rf"(?:://|jdbc:)[^{_NOT_IN_URL}]{{1,500}}?[?&;](?i:password|passwd|pwd)=([^{_NOT_IN_URL}&;#),]++)",
+        _is_url_password,
+    ),
+    _Place(r"(?:[?&;]sig|-Signature)=", r"(?:[?&;]sig|-Signature)=([\w%+/=-]{32,}+)", is_literal, TOKEN),
+    # Authorization headers.
+    _Place(
+        r"(?:[Bb]earer|Token|token|Bot|SSWS|Api-?[Kk]ey) (?:[\w+/=.~-]*\d|[\w+/=.~-]{24})",
+        r"(?:\b[Bb]earer|(?:[\"'`]|(?i:authorization):? )(?:[Tt]oken|Bot|SSWS|Api-?[Kk]ey)) ([\w+/=.~|-]*[\w=-])",
+        _is_token,
+        TOKEN,
+    ),
+    _Place(r"Basic [a-zA-Z0-9+/]+[A-Z0-9]", r"\bBasic ([A-Za-z0-9+/]{8,}+=*)", _is_basic_credential, TOKEN),
+    # Commands.
+    _Place(
+        r"\s(?:-u|--user)[ =]?\\*[\"']?[\w@.$-]+:",
+        rf"\bcurl{_SAME_COMMAND}(?:-u|--user)[ =]?[\"']?[\w@.${{}}-]++:([^\s\"'`\\]++)",
+        _is_password,
+    ),
+    _Place(r"(?:mysql|mariadb)[^\n]* -p\S", rf"\b(?:mysql|mariadb)\w*{_SAME_COMMAND}-p{_ARGUMENT}", _is_password),
+    _Place(r"sshpass -p", rf"\bsshpass -p ?{_ARGUMENT}", _is_password),
+    _Place(r"(?: login|mongo\w*) [^\n]*-p ", rf"(?: login|\bmongo\w*){_SAME_COMMAND}-p {_ARGUMENT}", _is_password),
+    _Place(r"redis-cli[^\n]* -a ", rf"\bredis-cli{_SAME_COMMAND}-a {_ARGUMENT}", _is_password),
+    _Place(r"-(?:password|pass|storepass|keypass) ", rf"-(?:password|pass|storepass|keypass) {_ARGUMENT}", _is_unusual),
+    _Place(r" pass:", r"-pass(?:in|out|word)? pass:([^\s\"'`\\]++)", _is_password),
+    _Place(r"\| ?(?:sudo )?chpasswd", r"""\becho ["']?\w+:([^\s"'|]++)["']? ?\| ?(?:sudo )?chpasswd""", _is_password),
+    _Place(r"ConvertTo-SecureString", rf"ConvertTo-SecureString (?:-String )?{_STRING}", _is_password),
+    # SQL.
+    _Place(
+        r"(?i:identified (?:with \w+ )?by|password) \\*['\"]",
+        rf"(?i:(?:user|grant|role)\b[^;]{{0,200}}?(?:identified (?:with \w+ )?by|password)) {_STRING}",
+        _is_password,
+    ),
+    # Calls.
+    _Place(rf"(?:{_LOGIN_CALLS})\([^)]*[\"']", rf"(?:{_LOGIN_CALLS})\(\s*{_ANY_ARGUMENT}{_STRING}\s*[.)]", _is_unusual),
+    _Place(
+        rf"(?:{_CONNECT_CALLS})\([^)]*[\"']",
+        rf"(?:{_CONNECT_CALLS})\(\s*(?:{_ANY_ARGUMENT}){{2}}{_STRING}",
+        _is_password,
+    ),
+    _Place(r"(?:SecretKeySpec|Fernet)\(b?\\*[\"']", rf"(?:SecretKeySpec|Fernet)\(b?{_STRING}", _is_unusual, TOKEN),
+)
+RULES = tuple(Rule([place.hint], place.find) for place in _PLACES)

@@ -1,73 +1,296 @@
-"""Which documents the filters drop. A document that fails several is counted under the first."""
+"""Which documents the filters drop, and why. Adding a filter is adding a row to FILTERS.
 
-from collections.abc import Iterator
+The ideas are those of GitHub Linguist, StarCoder2 and OpenCoder. Each threshold of `strict` was set by reading what it
+drops from Prometheus, Redis, Apache Thrift, Django REST framework and the JDK. Two of their rules are left out, since
+people write such files: those of under 10 lines, and HTML with little visible text.
+"""
 
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
 import pyarrow as pa
 
 from datakit import documents
 from datakit.arrays.kernels import Array
-from datakit.arrays.ragged import Ragged, from_column, from_texts, to_arrow, to_strings
-from datakit.filters import strict
-from datakit.filters.notices import has_notice
+from datakit.arrays.ragged import Ragged, from_column
+from datakit.arrays.strings import with_texts
+from datakit.filters import file_names, notices, statistics
 from datakit.filters.settings import FilterSettings, TokenFilterSettings
-from datakit.filters.subjects import Subjects
+from datakit.paths import PathIndex
 
-Failures = Iterator[tuple[str, Array]]  # Each reason, with the documents that it applies to.
+Details = dict[int, str]  # The rows that fail a filter. Each has a sentence that says what matched, and where.
 
+_VENDORED = "linguist_vendored"
+_GENERATED = "linguist_generated"
+_EXCERPT_CHARACTERS = 200
 
-def filter_documents(batch: pa.RecordBatch, settings: FilterSettings) -> pa.RecordBatch:
-    """The batch, with a reason on each document that is dropped."""
-    for reason, mask in _failures(Subjects(from_column(batch["content"]), batch), settings):
-        batch = documents.drop(batch, mask, reason)
-        if reason == strict.ENV_FILE and mask.any():
-            batch = _without_excerpts(batch, mask)
-    return batch
+_PROSE_LANGUAGES = ("markdown", "restructuredtext", "tex")
+_MIXED_LANGUAGES = (None, "text", "jupyter")  # Their long lines may be prose or not.
+_LONG_LINE = 80
 
+_MOST_LINES = 100_000
+_MOST_DATA_LINES = 512
+# A share says little about a shorter text.
+_SHORTEST_MEASURED = 300
+# Ciphers and color tables that people wrote reach 0.25.
+_MOST_DIGITS = 0.4
+# Overloads with their documentation (java.util.Arrays) reach 0.75, and Go's table-driven tests 0.8.
+_MOST_REPEATED = 0.8
+_MOST_REPLACEMENT_CHARACTERS = 0.01
 
-def _without_excerpts(batch: pa.RecordBatch, mask: Array) -> pa.RecordBatch:
-    """The list of dropped documents quotes the start of each one that has no detail."""
-    import pyarrow.compute as pc
-
-    detail = to_strings(from_texts(["Not quoted, since it may hold secrets."]))[0]
-    details = pc.if_else(to_arrow(mask), detail, batch["detail"])
-    return documents.with_column(batch, "detail", details)
-
-
-def text_failures(texts: Ragged, settings: FilterSettings) -> Failures:
-    """For texts that are no files, such as what is said in chats."""
-    return _failures(Subjects(texts), settings)
-
-
-def _failures(subjects: Subjects, settings: FilterSettings) -> Failures:
-    yield "empty", subjects.texts.lengths == 0
-    if settings.is_strict:
-        yield from ((rule.reason, rule.failures(subjects)) for rule in strict.ORIGIN_RULES)
-    if settings.generated_lines:
-        is_generated = has_notice(subjects.texts, settings.generated_lines)
-        if settings.is_strict:
-            is_generated &= ~subjects.attribute_is(strict.GENERATED, False)
-        yield "generated", is_generated
-    yield from _threshold_failures(subjects, settings)
-    if settings.is_strict:
-        yield from ((rule.reason, rule.failures(subjects)) for rule in strict.CONTENT_RULES)
+# Encoded data may be half of a short file, or 0.4 of any. A hash function with its test vectors reaches 0.25.
+_MOST_ENCODED = 0.5
+_MUCH_ENCODED_BYTES = 1024
+_MOST_ENCODED_IF_MUCH = 0.4
+_FEWEST_DIGITS_IF_ENCODED = 0.05  # Spares most files the search. Base64 has 0.16.
 
 
-def _threshold_failures(subjects: Subjects, settings: FilterSettings) -> Failures:
-    if settings.min_chars:
-        yield "blank", subjects.statistics.visible == 0
-        yield "too_few_chars", subjects.statistics.characters < settings.min_chars
-    if settings.max_chars is not None:
-        yield "too_many_chars", subjects.statistics.characters > settings.max_chars
-    if settings.max_line_length is not None:
-        yield "long_line", subjects.statistics.longest_line > settings.max_line_length
-    if settings.max_mean_line_length is not None:
-        yield "long_mean_line", subjects.statistics.mean_line > settings.max_mean_line_length
-    if settings.min_alphanumeric is not None:
-        share = subjects.statistics.share(subjects.statistics.alphanumeric)
-        yield "low_alphanumeric", share < settings.min_alphanumeric
+class FilterInput:
+    """The documents that the filters look at. Each measure is taken when a filter first asks for it."""
+
+    def __init__(self, texts: Ragged, settings: FilterSettings, batch: pa.RecordBatch | None = None) -> None:
+        """Without their batch, the texts have no paths, languages or attributes."""
+        self.texts = texts
+        self.settings = settings
+        self.is_kept = np.ones(texts.size, bool) if batch is None else documents.is_kept(batch)
+        self._batch = batch
+
+    @cached_property
+    def counts(self) -> statistics.Statistics:
+        return statistics.measure(self.texts)
+
+    @cached_property
+    def digit_share(self) -> Array:
+        """Of the characters that are not white space."""
+        return statistics.count_digits(self.texts) / np.maximum(self.counts.visible, 1)
+
+    @property
+    def is_long_enough(self) -> Array:
+        return self.counts.characters >= _SHORTEST_MEASURED
+
+    @cached_property
+    def paths(self) -> PathIndex:
+        return PathIndex(pa.nulls(0) if self._batch is None else self._batch["path"])
+
+    def label(self, column: str, row: int) -> str | None:
+        return None if self._batch is None else self._batch[column][row].as_py()
+
+    def with_attribute(self, name: str, value: bool) -> list[int]:
+        """The rows for which .gitattributes sets (True) or unsets (False) an attribute."""
+        if self._batch is None or name not in self._batch.schema.names:
+            return []
+        return [row for row, said in enumerate(self._batch[name].to_pylist()) if said is value]
+
+    def rows(self, mask: Array) -> list[int]:
+        """Those under the mask that no earlier filter has dropped."""
+        return np.flatnonzero(mask & self.is_kept).tolist()
+
+    def failing(self, mask: Array, sentence: str, values: Array | None = None) -> Details:
+        """The details of the rows under the mask: the sentence with each one's value, and the start of its text."""
+        details = {}
+        for row in self.rows(mask):
+            start = self.texts.item(row)[: 4 * _EXCERPT_CHARACTERS].tobytes().decode(errors="ignore")
+            said = sentence if values is None else sentence.format(values[row])
+            details[row] = f"{said} It starts: {start[:_EXCERPT_CHARACTERS]}"
+        return details
 
 
-def token_failures(lengths: Array, settings: TokenFilterSettings) -> Failures:
+Test = Callable[[FilterInput], Details]
+
+
+def _path(patterns: Sequence[str], but_not: Sequence[str] = ()) -> Test:
+    def test(given: FilterInput) -> Details:
+        matches = given.paths.matching(*patterns)
+        spared = given.paths.matching(*but_not) if matches else {}
+        return {row: f"Its path has {part}" for row, part in matches.items() if row not in spared}
+
+    return test
+
+
+def _marked(attribute: str) -> Test:
+    detail = f".gitattributes marks it {attribute.replace('_', '-')}."
+    return lambda given: dict.fromkeys(given.with_attribute(attribute, True), detail)
+
+
+def _empty(given: FilterInput) -> Details:
+    return dict.fromkeys(given.rows(given.texts.lengths == 0), "")
+
+
+def _notice(given: FilterInput) -> Details:
+    details = {}
+    for row, lines in notices.heads(given.texts, given.settings.generated_lines or 0).items():
+        number = notices.find_notice(lines, is_prose=given.label("language", row) in _PROSE_LANGUAGES)
+        if number is not None:
+            details[row] = f"Line {number + 1} says: {lines[number].strip()[:_EXCERPT_CHARACTERS]}"
+    return details
+
+
+def _blank(given: FilterInput) -> Details:
+    return dict.fromkeys(given.rows(given.counts.visible == 0), "It holds only white space.")
+
+
+def _too_few_chars(given: FilterInput) -> Details:
+    characters = given.counts.characters
+    return given.failing(characters < given.settings.min_chars, "It has {:,} characters.", characters)
+
+
+def _too_many_chars(given: FilterInput) -> Details:
+    characters = given.counts.characters
+    return given.failing(characters > given.settings.max_chars, "It has {:,} characters.", characters)
+
+
+def _long_line(given: FilterInput) -> Details:
+    details = {}
+    for row in _without_prose(given, given.counts.longest_line > given.settings.max_line_length):
+        lines = re.split("\r\n|\r|\n", given.texts.text(row))
+        longest = max(lines, key=len)
+        where = f"Line {lines.index(longest) + 1:,} has {len(longest):,} characters"
+        details[row] = f"{where}: {longest[:_EXCERPT_CHARACTERS]}"
+    return details
+
+
+def _long_mean_line(given: FilterInput) -> Details:
+    mean = given.counts.mean_line
+    is_long = np.zeros(len(mean), bool)
+    is_long[_without_prose(given, mean > given.settings.max_mean_line_length)] = True
+    return given.failing(is_long, "Its lines have {:,.0f} characters on average.", mean)
+
+
+def _without_prose(given: FilterInput, mask: Array) -> list[int]:
+    """Prose has a paragraph on each line, so the limits on line length are not for it."""
+    rows = []
+    for row in given.rows(mask):
+        language = given.label("language", row)
+        if language in _PROSE_LANGUAGES:
+            continue
+        if language in _MIXED_LANGUAGES or (given.label("path", row) or "").endswith(".ipynb"):
+            lines = given.texts.item(row).tobytes().splitlines()
+            if statistics.is_prose(b"".join(line for line in lines if len(line) > _LONG_LINE) or b" ".join(lines)):
+                continue
+        rows.append(row)
+    return rows
+
+
+def _low_alphanumeric(given: FilterInput) -> Details:
+    share = given.counts.share(given.counts.alphanumeric)
+    return given.failing(share < given.settings.min_alphanumeric, "Letters and digits are {:.0%} of it.", share)
+
+
+def _too_many_lines(given: FilterInput) -> Details:
+    return given.failing(given.counts.lines > _MOST_LINES, "It has {:,} lines.", given.counts.lines)
+
+
+def _data_file(given: FilterInput) -> Details:
+    is_data = np.zeros(given.texts.size, bool)
+    is_data[list(_path(file_names.DATA_FORMAT, but_not=file_names.NOT_DATA_FORMAT)(given))] = True
+    lines = given.counts.lines
+    return given.failing(is_data & (lines > _MOST_DATA_LINES), "It has {:,} lines in a format for data.", lines)
+
+
+def _encoded_data(given: FilterInput) -> Details:
+    is_suspect = given.is_long_enough & (given.digit_share >= _FEWEST_DIGITS_IF_ENCODED)
+    encoded = statistics.encoded_bytes(given.texts, is_suspect)
+    most = np.where(encoded > _MUCH_ENCODED_BYTES, _MOST_ENCODED_IF_MUCH, _MOST_ENCODED)
+    share = encoded / np.maximum(given.texts.lengths, 1)
+    return given.failing(share > most, "Base64, hex bytes and escapes are {:.0%} of it.", share)
+
+
+def _mostly_numbers(given: FilterInput) -> Details:
+    share = given.digit_share
+    return given.failing(given.is_long_enough & (share > _MOST_DIGITS), "Digits are {:.0%} of it.", share)
+
+
+def _repetitive(given: FilterInput) -> Details:
+    repeats = statistics.repeats_more_than(_MOST_REPEATED, given.texts, given.counts.lines)
+    return given.failing(given.is_long_enough & repeats, f"Over {_MOST_REPEATED:.0%} of it repeats earlier lines.")
+
+
+def _garbled(given: FilterInput) -> Details:
+    replacements = np.zeros(given.texts.size, np.int64)
+    for row in given.rows(given.is_long_enough & (given.counts.characters < given.texts.lengths)):
+        replacements[row] = given.texts.item(row).tobytes().count("\ufffd".encode())
+    is_garbled = given.counts.share(replacements) > _MOST_REPLACEMENT_CHARACTERS
+    return given.failing(is_garbled, "It has {:,} replacement characters (U+FFFD).", replacements)
+
+
+class Filter(NamedTuple):
+    reason: str
+    is_on: Callable[[FilterSettings], object]
+    test: Test
+    unless_unset: str | None = None  # An attribute by which .gitattributes can keep a file from this filter.
+
+
+def _code(settings: FilterSettings) -> bool:
+    return settings.filters in ("code", "strict")
+
+
+def _strict(settings: FilterSettings) -> bool:
+    return settings.filters == "strict"
+
+
+# A document is counted under the first that it fails. So a lock file is not counted for its long lines.
+FILTERS = (
+    Filter("empty", lambda settings: True, _empty),
+    Filter("vendored", _code, _marked(_VENDORED)),
+    Filter("vendored", _code, _path(file_names.VENDORED), _VENDORED),
+    Filter("vendored", _code, _path(file_names.VENDOR_FOLDER, file_names.OWN_VENDOR_FOLDER), _VENDORED),
+    Filter("vendored", _strict, _path(file_names.LIKELY_VENDOR_FOLDER, file_names.OWN_VENDOR_FOLDER), _VENDORED),
+    Filter("lock_file", _code, _path(file_names.LOCK_FILE), _GENERATED),
+    Filter("minified", _code, _path(file_names.MINIFIED), _GENERATED),
+    Filter("generated", _strict, _marked(_GENERATED)),
+    Filter("generated", _strict, _path(file_names.GENERATED), _GENERATED),
+    Filter("generated", lambda settings: settings.generated_lines, _notice, _GENERATED),
+    Filter("blank", lambda settings: settings.min_chars, _blank),
+    Filter("too_few_chars", lambda settings: settings.min_chars, _too_few_chars),
+    Filter("too_many_chars", lambda settings: settings.max_chars, _too_many_chars),
+    Filter("long_line", lambda settings: settings.max_line_length, _long_line),
+    Filter("long_mean_line", lambda settings: settings.max_mean_line_length is not None, _long_mean_line),
+    Filter("low_alphanumeric", lambda settings: settings.min_alphanumeric, _low_alphanumeric),
+    Filter("too_many_lines", _strict, _too_many_lines),
+    Filter("data_file", _strict, _data_file),
+    Filter("encoded_data", _strict, _encoded_data),
+    Filter("mostly_numbers", _strict, _mostly_numbers),
+    Filter("repetitive", _strict, _repetitive),
+    Filter("garbled", _strict, _garbled),
+)
+
+
+def filter_documents(batch: pa.RecordBatch, settings: FilterSettings, texts: Ragged | None = None) -> pa.RecordBatch:
+    """The batch with a reason and a detail on each document that is dropped.
+
+    For chats, `texts` holds what is said in each, and is measured in place of their JSON.
+    """
+    given = FilterInput(from_column(batch["content"]) if texts is None else texts, settings, batch)
+    reasons = {}
+    details = {}
+    for reason, failed in _failures(given):
+        reasons |= dict.fromkeys(failed, reason.encode())
+        details |= {row: detail.encode() for row, detail in failed.items()}
+    batch = documents.with_column(batch, "reason", with_texts(batch["reason"], reasons))
+    return documents.with_column(batch, "detail", with_texts(batch["detail"], details))
+
+
+def text_failures(texts: Ragged, settings: FilterSettings) -> Iterator[tuple[str, Array]]:
+    """Each reason, with a mask of the texts that are dropped for it."""
+    for reason, failed in _failures(FilterInput(texts, settings)):
+        yield reason, np.isin(np.arange(texts.size), list(failed))
+
+
+def _failures(given: FilterInput) -> Iterator[tuple[str, Details]]:
+    for each in FILTERS:
+        failed = each.test(given) if each.is_on(given.settings) else {}
+        if not failed:
+            continue
+        spared = set(given.with_attribute(each.unless_unset, False)) if each.unless_unset else set()
+        failed = {row: detail for row, detail in failed.items() if given.is_kept[row] and row not in spared}
+        given.is_kept[list(failed)] = False
+        yield each.reason, failed
+
+
+def token_failures(lengths: Array, settings: TokenFilterSettings) -> Iterator[tuple[str, Array]]:
     if settings.min_tokens is not None:
         yield "too_few_tokens", lengths < settings.min_tokens
     if settings.max_tokens is not None:

@@ -10,7 +10,7 @@ from datakit.settings import option
 _CODE = {"max_line_length": 1000, "max_mean_line_length": 100.0, "min_alphanumeric": 0.25, "generated_lines": 5}
 PRESETS: dict[str, dict[str, Any]] = {
     "code": _CODE,
-    "strict": _CODE | {"generated_lines": 40},  # Far enough to pass a licence header.
+    "strict": _CODE | {"generated_lines": 40},  # Far enough to pass a license header.
     "none": {},
 }
 
@@ -19,26 +19,22 @@ PRESETS: dict[str, dict[str, Any]] = {
 class FilterSettings:
     filters: Literal["code", "strict", "none"] | None = option(
         None,
-        "code sets the four thresholds that follow. strict also drops vendored, generated, data-like and repetitive "
-        "files. Default: code, but none for `tokenize` and for chats.",
+        "code drops vendored packages, lock files and minified files, and sets the four limits that follow. strict "
+        "also drops data and repetitive files. Default: code, but none for `tokenize` and for chats.",
     )
-    max_line_length: int | None = option(None, "Drop a document with a longer line (code: 1000).", low=1)
-    max_mean_line_length: float | None = option(None, "Drop a document with a longer mean line (code: 100).", low=0)
+    max_line_length: int | None = option(None, "Drop code that has a longer line (code: 1000).", low=1)
+    max_mean_line_length: float | None = option(None, "Drop code with longer lines on average (code: 100).", low=0)
     min_alphanumeric: float | None = option(
         None, "Drop a document with a smaller share of letters and digits (code: 0.25).", low=0, high=1
     )
     generated_lines: int | None = option(
-        None, "Drop a document with a generator's notice in so many first lines (code: 5, strict: 40).", low=0
+        None, "Drop a document that says in its first N lines that it is generated (code: 5, strict: 40).", low=0
     )
     min_chars: int | None = option(None, "Drop a document with fewer characters, or only white space.", low=0)
     max_chars: int | None = option(None, "Drop a document with more characters.", low=1)
 
     def __post_init__(self) -> None:
         _check_order("chars", self.min_chars, self.max_chars)
-
-    @property
-    def is_strict(self) -> bool:
-        return self.filters == "strict"
 
     def with_preset(self, default: str) -> "FilterSettings":
         """These settings, with the preset's value for each threshold that was not given."""

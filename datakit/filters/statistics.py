@@ -1,4 +1,4 @@
-"""What the filters measure in each document."""
+"""What the filters measure in each document: its characters and lines, its digits, its repeats and its encoded data."""
 
 from functools import cache
 from typing import NamedTuple
@@ -8,17 +8,49 @@ import numpy as np
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged
 from datakit.arrays.utf8 import CARRIAGE_RETURN, LINE_FEED
-from datakit.filters.characters import (
-    LAST_ASCII,
-    TWO_BYTE_LEAD,
-    decode,
-    is_ascii_digit,
-    is_ascii_letter,
-    is_ascii_space,
-    is_between,
-)
 
+LAST_ASCII = 0x7F
+LOWER_CASE_BIT = 0x20
+# The least first byte of a character of each width.
+TWO_BYTE_LEAD = 0xC0
+THREE_BYTE_LEAD = 0xE0
+FOUR_BYTE_LEAD = 0xF0
+
+_CONTINUATION_BITS = 6
+_CONTINUATION_MASK = 0x3F
+_TAB = ord("\t")
+_FILE_SEPARATOR = 0x1C  # Python counts the characters from here to the space as white space.
+_SPACE = ord(" ")
+_ZERO = ord("0")
+_NINE = ord("9")
+_LOWER_A = ord("a")
+_LOWER_Z = ord("z")
 _AFTER_LAST_LETTER = 0x33480
+
+# For prose.
+_CODE_SYMBOLS = b"{}[]<>=;_|"
+_MOST_SYMBOLS_IN_PROSE = 0.025
+_MOST_DIGITS_IN_PROSE = 0.25
+_LONGEST_MEAN_WORD = 15
+
+# For the set of lines that have been seen.
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_HASH_BASE = np.uint64(257)
+_SLOT_SHIFT = np.uint64(32)
+_FREE = np.uint64(0)
+_ONE = np.uint64(1)
+
+# For encoded data.
+_SHORTEST_LINE = 56
+_SHORTEST_SERIES = 8
+
+_PLUS = ord("+")
+_SLASH = ord("/")
+_BACKSLASH = ord("\\")
+_COLON = ord(":")
+_F = ord("f")
+_U = ord("u")
+_X = ord("x")
 
 
 class Statistics(NamedTuple):
@@ -38,6 +70,17 @@ class Statistics(NamedTuple):
     def share(self, count: Array) -> Array:
         """A count of characters, as a share of each document."""
         return count / np.maximum(self.characters, 1)
+
+
+def is_prose(text: bytes) -> bool:
+    """Whether a text is sentences: it has few brackets and digits, and has spaces or a script that needs none."""
+    counts = np.bincount(np.frombuffer(text, np.uint8), minlength=256)
+    characters = len(text) - counts[LAST_ASCII + 1 : TWO_BYTE_LEAD].sum()
+    symbols = counts[list(_CODE_SYMBOLS)].sum()
+    digits = counts[_ZERO : _NINE + 1].sum()
+    word_ends = counts[_SPACE] + counts[THREE_BYTE_LEAD:].sum()
+    is_plain = symbols <= _MOST_SYMBOLS_IN_PROSE * characters and digits <= _MOST_DIGITS_IN_PROSE * characters
+    return bool(is_plain and word_ends * _LONGEST_MEAN_WORD >= characters)
 
 
 def measure(texts: Ragged) -> Statistics:
@@ -106,3 +149,175 @@ def _count_bytes(text: Array) -> tuple[int, int, int, int]:
         continuations = np.int32(continuations + is_between(byte, LAST_ASCII + 1, TWO_BYTE_LEAD - 1))
         endings = np.int32(endings + ((byte == LINE_FEED) | (byte == CARRIAGE_RETURN)))
     return int(alphanumeric), int(visible), int(continuations), int(endings)
+
+
+def count_digits(texts: Ragged) -> Array:
+    return _count_digits(texts.values, texts.offsets)
+
+
+def repeats_more_than(share: float, texts: Ragged, lines: Array) -> Array:
+    """Whether more than this share of each text is in lines that it has had before. `lines` counts each text's lines.
+
+    The share is of bytes, without indentation and line ends, so that lines such as `}` weigh little.
+    """
+    return _repeats_more_than(share, texts.values, texts.offsets, lines)
+
+
+@kernel
+def _count_digits(data: Array, offsets: Array) -> Array:
+    counts = np.zeros(len(offsets) - 1, np.int64)
+    for document in range(len(counts)):
+        text = data[offsets[document] : offsets[document + 1]]
+        count = np.int32(0)
+        for i in range(len(text)):
+            count = np.int32(count + is_ascii_digit(text[i]))
+        counts[document] = count
+    return counts
+
+
+@kernel
+def _repeats_more_than(share: float, data: Array, offsets: Array, lines: Array) -> Array:
+    result = np.zeros(len(lines), np.bool_)
+    for document in range(len(lines)):
+        text = data[offsets[document] : offsets[document + 1]]
+        slots = 2
+        while slots < 2 * lines[document]:
+            slots *= 2
+        seen = np.zeros(slots, np.uint64)
+        new_bytes = 0
+        repeated_bytes = 0
+        enough_new_bytes = (1 - share) * len(text)  # Most texts are cleared by their first lines.
+        size = np.uint64(len(text))  # Unsigned positions spare numba's check for negative ones.
+        at = np.uint64(0)
+        while at < size and new_bytes <= enough_new_bytes:
+            if is_ascii_space(text[at]):
+                at += _ONE
+                continue
+            start = at
+            line_hash = np.uint64(0)
+            while at < size and text[at] != LINE_FEED and text[at] != CARRIAGE_RETURN:
+                line_hash = line_hash * _HASH_BASE + np.uint64(text[at])
+                at += _ONE
+            if _add(seen, line_hash):
+                new_bytes += int(np.int64(at - start))
+            else:
+                repeated_bytes += int(np.int64(at - start))
+        result[document] = repeated_bytes > share * (new_bytes + repeated_bytes)
+    return result
+
+
+@kernel
+def _add(seen: Array, line_hash: np.uint64) -> bool:
+    """Put a hash into a set that is never full, and say whether it is new."""
+    key = (line_hash << _ONE | _ONE) * _HASH_MULTIPLIER  # Odd, and so not _FREE.
+    last_slot = np.uint64(len(seen) - 1)
+    slot = (key >> _SLOT_SHIFT) & last_slot
+    while seen[slot] != _FREE:
+        if seen[slot] == key:
+            return False
+        slot = (slot + _ONE) & last_slot
+    seen[slot] = key
+    return True
+
+
+def encoded_bytes(texts: Ragged, wanted: Array) -> Array:
+    """How many bytes are encoded data, for each text under the mask `wanted`. A regular expression is too slow.
+
+    The text is read as *words*: runs of base64's characters that start with a letter or a digit. Two things count:
+
+    1. A word as long as a line of base64 or of bare hex. A line of slashes is none.
+    2. A series of hex items with what lies between them. An item is `0x1F`, `\\x1f`, `\\u001f` or a dump's `1f`.
+    """
+    return _encoded_bytes(texts.values, texts.offsets, wanted)
+
+
+@kernel
+def _encoded_bytes(data: Array, offsets: Array, wanted: Array) -> Array:
+    counts = np.zeros(len(wanted), np.int64)
+    for document in range(len(wanted)):
+        if wanted[document]:
+            counts[document] = _count_encoded(data[offsets[document] : offsets[document + 1]])
+    return counts
+
+
+@kernel
+def _count_encoded(text: Array) -> int:
+    encoded = 0
+    items = 0
+    counted_to = 0  # The series is counted up to here.
+    at = 0
+    while at < len(text):
+        if not _is_alphanumeric(text[at]):
+            at += 1
+            continue
+        start = at
+        slashes = 0
+        while at < len(text) and (_is_alphanumeric(text[at]) | (text[at] == _PLUS) | (text[at] == _SLASH)):
+            slashes += text[at] == _SLASH
+            at += 1
+        if at - start - slashes >= _SHORTEST_LINE:
+            encoded += at - start
+            items = 0
+        elif _is_hex_item(text, start, at):
+            if items == 0:
+                counted_to = start
+            items += 1
+            if items >= _SHORTEST_SERIES:
+                encoded += at - counted_to
+                counted_to = at
+        else:
+            items = 0
+    return encoded
+
+
+@kernel
+def _is_hex_item(text: Array, start: int, stop: int) -> bool:
+    if stop - start == 2:
+        is_in_dump = stop < len(text) and (text[stop] == _SPACE or text[stop] == _COLON)
+        return bool(is_in_dump and _is_hex(text[start]) and _is_hex(text[start + 1]))
+    if stop - start < 3 or not _is_hex(text[start + 2]):
+        return False
+    letter = text[start] | LOWER_CASE_BIT
+    is_escape = start > 0 and text[start - 1] == _BACKSLASH and letter in (_X, _U)
+    return bool(is_escape or (text[start] == _ZERO and text[start + 1] | LOWER_CASE_BIT == _X))
+
+
+@kernel
+def _is_alphanumeric(byte: int) -> np.bool_:
+    return is_ascii_letter(byte) | is_ascii_digit(byte)
+
+
+@kernel
+def _is_hex(byte: int) -> np.bool_:
+    return is_ascii_digit(byte) | is_between(byte | LOWER_CASE_BIT, _LOWER_A, _F)
+
+
+@kernel
+def is_between(byte: int, low: int, high: int) -> np.bool_:
+    return np.uint8(byte - low) <= np.uint8(high - low)
+
+
+@kernel
+def is_ascii_letter(byte: int) -> np.bool_:
+    return is_between(byte | LOWER_CASE_BIT, _LOWER_A, _LOWER_Z)
+
+
+@kernel
+def is_ascii_digit(byte: int) -> np.bool_:
+    return is_between(byte, _ZERO, _NINE)
+
+
+@kernel
+def is_ascii_space(byte: int) -> np.bool_:
+    return is_between(byte, _TAB, CARRIAGE_RETURN) | is_between(byte, _FILE_SEPARATOR, _SPACE)
+
+
+@kernel
+def decode(text: Array, start: int) -> tuple[int, int]:
+    """The code point and the width of a character outside ASCII."""
+    lead = text[start]
+    width = 2 + (lead >= THREE_BYTE_LEAD) + (lead >= FOUR_BYTE_LEAD)
+    point = np.int64(lead) & (LAST_ASCII >> width)
+    for i in range(start + 1, start + width):
+        point = point << _CONTINUATION_BITS | np.int64(text[i] & _CONTINUATION_MASK)
+    return point, width

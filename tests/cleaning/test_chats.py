@@ -59,7 +59,7 @@ def test_a_shared_system_prompt_makes_no_duplicates(clean):
 
 
 def test_filters_measure_what_is_said_and_are_off_by_default(clean):
-    records = [chat("Tell me.", "A long line. " * 100), chat("Write it.", code(0))]
+    records = [chat("Tell me.", "f(x); " * 200), chat("Write it.", code(0))]
     assert len(kept(clean(records))) == 2
     assert {source: row["reason"] for source, row in dropped(clean(records, filters="code")).items()} == {
         "a.jsonl:1": "long_line"

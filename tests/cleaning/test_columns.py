@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 import datakit
 from datakit import documents
-from datakit.cleaning.columns import choose_columns
+from datakit.cleaning.writing import choose_columns
 from tests.cleaning.support import code, kept
 from tests.outputs import jsonl
 

@@ -44,11 +44,12 @@ def test_a_bare_command_in_a_repository(tmp_path):
     assert "\nredacted   1 email in 1 document\n" in done.stdout
     out = tmp_path / "shop/datakit-out/clean"
     rows = [
-        ("A.java", "// <EMAIL>\n" + code(0), "A.java", "shop", "java"),
-        ("b/c.py", code(1), "b/c.py", "shop", "python"),
+        ("A.java", "// <EMAIL>\n" + code(0), "A.java", "shop", "java", None, None),
+        ("b/c.py", code(1), "b/c.py", "shop", "python", None, None),
     ]
     assert kept(out) == [
-        dict(zip(("source", "content", "path", "repository", "language"), r, strict=True)) for r in rows
+        dict(zip(("source", "content", "path", "repository", "language", "commit", "license"), r, strict=True))
+        for r in rows
     ]
     assert [(row["source"], row["reason"], row["duplicate_of"]) for row in dropped(out).values()] == [
         ("b/B.java", "near_duplicate", "A.java"),

@@ -8,7 +8,7 @@ import pytest
 
 import datakit
 from datakit import DatakitError
-from datakit.cleaning.benchmark_files import read_strings
+from datakit.cleaning.contamination import read_strings
 from tests.cleaning.support import code, contents, dropped
 from tests.outputs import jsonl
 

@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 import datakit
-from datakit.runtime.stages import Run
+from datakit.runtime.run import Run
 from datakit.runtime.tasks import Stopped
 from tests.cleaning.support import code, contents, dropped, duplicates, edited, jaccard, snapshot
 from tests.outputs import jsonl
@@ -147,8 +147,8 @@ def test_judging_in_parts_gives_the_same_bytes(clean, monkeypatch, tmp_path):
     whole = snapshot(clean(texts, **settings))
 
     monkeypatch.setattr("datakit.cleaning.duplicates.PART_SIZE", 20)
-    monkeypatch.setattr("datakit.cleaning.buckets._KEYS_A_TASK", 4000)
-    monkeypatch.setattr("datakit.cleaning.components._MOST_DOCUMENTS_IN_MEMORY", 0)
+    monkeypatch.setattr("datakit.cleaning.candidates._KEYS_A_TASK", 4000)
+    monkeypatch.setattr("datakit.cleaning.candidates._MOST_DOCUMENTS_IN_MEMORY", 0)
     stages = {}
     stage = Run.stage
 

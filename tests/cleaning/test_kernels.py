@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datakit.arrays.ragged import from_texts, offsets_of
-from datakit.cleaning import buckets, candidates, components, survivors
-from datakit.cleaning.contamination import Finder
-from datakit.cleaning.sections import read_each, write_joined
+from datakit.cleaning import candidates, verdicts
+from datakit.cleaning.contamination import StringIndex
+from datakit.cleaning.scratch import read_each, write_joined
 from datakit.cleaning.settings import DeduplicationSettings
 from datakit.cleaning.signatures import Sketcher, Sketches, band_rows
 from datakit.cleaning.spaces import squeeze
@@ -69,10 +69,10 @@ def grouped(folder, portions, tasks):
     """For portions of documents with two small numbers as keys: the files of members, and the portions' starts."""
     firsts = offsets_of(list(map(len, portions))).tolist()
     spread = [np.array(rows, np.uint64).reshape(-1, 2) * np.uint64((2**64 - 1) // 29) for rows in portions]
-    slices = enumerate(map(buckets.sliced, spread))
+    slices = enumerate(map(candidates.sliced, spread))
     files = [write_joined(folder, f"keys-{i}", [data], sizes) for i, (data, sizes) in slices]
-    shares = enumerate(buckets.shares((tasks << 20) - 1))
-    return [buckets.group(folder, f"members-{i}", files, firsts, share, 100).file for i, share in shares], firsts
+    shares = enumerate(candidates.shares((tasks << 20) - 1))
+    return [candidates.group(folder, f"members-{i}", files, firsts, share, 100).file for i, share in shares], firsts
 
 
 PORTIONS = st.lists(st.lists(st.tuples(st.integers(0, 14), st.integers(15, 29)), max_size=6), min_size=1, max_size=3)
@@ -84,7 +84,7 @@ def test_grouping_by_slices_finds_every_shared_key(portions, tasks):
     files, firsts = grouped(folder, portions, tasks)
     found = []
     for i, first in enumerate(firsts[:-1]):
-        members = np.frombuffer(b"".join(read_each(folder, files, i, i + 1)), buckets.MEMBER)
+        members = np.frombuffer(b"".join(read_each(folder, files, i, i + 1)), candidates.MEMBER)
         found += zip((members["row"] + first).tolist(), members["first"].tolist(), strict=True)
     rows = list(itertools.chain(*portions))
     holders = [[number for number, row in enumerate(rows) if key in row] for key in range(30)]
@@ -94,14 +94,14 @@ def test_grouping_by_slices_finds_every_shared_key(portions, tasks):
 @given(PORTIONS, st.integers(1, 6))
 def test_parts_hold_whole_components(portions, part_size):
     folder = "memory://dividing"
-    parts = components.divide(folder, "parts", *grouped(folder, portions, 2), part_size)
+    parts = candidates.divide(folder, "parts", *grouped(folder, portions, 2), part_size)
     rows = list(itertools.chain(*portions))
     connected = []
     for number, row in enumerate(rows):
         touched = [each for each in connected if any(set(row) & set(rows[other]) for other in each)]
         connected = [each for each in connected if each not in touched] + [{number}.union(*touched)]
     connected = [each for each in connected if len(each) > 1]
-    found = np.frombuffer(parts.file.read(folder, 0, len(portions)), components.PART).tolist()
+    found = np.frombuffer(parts.file.read(folder, 0, len(portions)), candidates.PART).tolist()
     part_of = dict(zip(sorted(set().union(*connected)), found, strict=True))
     assert set(found) == set(range(parts.count)) or not found
     for each in connected:
@@ -116,7 +116,7 @@ def judge(ranks, digests, signatures, keys, on_disk):
     batch = candidates.signed_batch(names, ranks, Sketches(digests, signatures, None))
     batch = batch.append_column("number", pa.array(range(count), pa.int64()))
     batch = batch.append_column("keys", pa.array(keys, pa.large_list(pa.int64())))
-    judge = survivors.Judge(candidates.Size(count, 2 * count, 7 * count, 40), 10, 0.7, on_disk)
+    judge = verdicts.Judge(candidates.CandidateSizes(count, 2 * count, 7 * count, 40), 10, 0.7, on_disk)
     found = {}
     for rank in set(ranks.tolist()):
         numbers, is_exact, keepers = judge.judge(batch.filter(ranks == rank))
@@ -154,4 +154,4 @@ def test_finder_is_the_in_operator(data, strings):
     pieces = st.lists(st.sampled_from(cut) | st.text("ab \t", max_size=9), max_size=4).map("".join)
     texts = data.draw(st.lists(pieces, max_size=8))
     expected = [next((i for i, s in enumerate(strings) if s in "".join(text.split())), -1) for text in texts]
-    assert Finder(strings).find(from_texts(texts)).tolist() == expected
+    assert StringIndex(strings).find(from_texts(texts)).tolist() == expected

@@ -1,12 +1,16 @@
 import re
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import datakit
+from datakit import documents
 from datakit.arrays.ragged import from_texts
+from datakit.filters.rules import filter_documents
+from datakit.filters.settings import FilterSettings
 from datakit.filters.statistics import measure
 from tests import tokenizers as small
 from tests.outputs import examples, jsonl
@@ -81,16 +85,36 @@ def test_bounds_in_the_wrong_order_are_refused(tmp_path):
         dropped(tmp_path, ["x"], min_chars=5, max_chars=4)
 
 
-def test_a_note_says_when_the_preset_does_not_suit_the_data(tmp_path):
-    def notes(texts, **options):
-        data = jsonl(tmp_path / "d.jsonl", texts)
-        return datakit.clean(data, out=tmp_path / "out", overwrite=True, dedup="none", **options)["notes"]
+SENTENCES = "The river rose in the night, and the miller (a careful man) moved 12 sacks upstairs. " * 20
+MINIFIED = "function f(a,b){var c=a[b];return c?c.x:null}" * 40
 
-    prose = ["A paragraph on one line. " * 10] * 9 + ["A title"]
-    [note] = notes(prose)
-    assert "--filters code dropped 9 of 10 documents (90%) for their long lines" in note
-    assert "--filters none" in note
-    assert notes(prose, filters="none") == []
-    assert notes(prose, max_mean_line_length=120) == []
-    assert notes(prose[:1] + ["x = 1"] * 9) == []
-    assert "as data" in notes(["1, 2\n" * 100], filters="strict")[0]
+
+@pytest.mark.parametrize(
+    ("text", "language", "reason"),
+    [
+        (SENTENCES, None, None),
+        (SENTENCES[:300], "text", None),
+        ("河水在夜里上涨，磨坊主把麻袋搬到了楼上。" * 60, None, None),
+        ("रात में नदी का पानी बढ़ गया, और वह ऊपर चला गया। " * 40, None, None),
+        (SENTENCES + "\n" + "x = {a: [b]};\n" * 50, None, None),
+        ("| a | b |" * 200, "markdown", None),
+        (f"# {SENTENCES}", "python", "long_line"),
+        (MINIFIED, None, "long_line"),
+        ("12, 345, 6, " * 200, "text", "long_line"),
+    ],
+    ids=range(9),
+)
+def test_line_limits_apply_to_code_and_not_to_prose(text, language, reason):
+    assert filtered(text, language=language, min_alphanumeric=0)["reason"] == reason
+
+
+def filtered(text, path=None, language=None, **settings):
+    batch = pa.RecordBatch.from_pylist([{"content": text, "path": path, "language": language}], documents.SCHEMA)
+    return filter_documents(batch, FilterSettings(**settings).with_preset("code")).to_pylist()[0]
+
+
+def test_a_detail_says_what_matched_and_where():
+    assert filtered(f"a\r\nb\n{MINIFIED}")["detail"] == f"Line 3 has 1,800 characters: {MINIFIED[:200]}"
+    assert filtered("a\n  // @generated\n")["detail"] == "Line 2 says: // @generated"
+    assert filtered("a", "web/node_modules/a/b.js")["detail"] == "Its path has node_modules/"
+    assert filtered("{x};;;")["detail"] == "Letters and digits are 17% of it. It starts: {x};;;"

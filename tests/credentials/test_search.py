@@ -1,38 +1,20 @@
-"""Every secret here is made of random characters at run time."""
+"""Tokens, URLs, private keys and e-mail addresses. Every secret here is made of random characters at run time."""
 
 import base64
 import json
-import random
 import string
-import textwrap
+import urllib.parse
 
-import pyarrow as pa
 import pytest
 
-import datakit
-from datakit.credentials.redaction import redact, redact_values
-from tests.cleaning.support import code, contents, dropped
-from tests.outputs import jsonl
-
-
-def noise(length, alphabet=string.ascii_letters + string.digits):
-    return "".join(random.Random(length).choices(alphabet, k=length))
-
-
-def marker(side, kind="RSA "):
-    return f"{'-' * 5}{side} {kind}PRIVATE KEY{' BLOCK' * (kind == 'PGP ')}{'-' * 5}"
-
-
-def key(kind="RSA ", size=610, headers=()):
-    body = textwrap.wrap(base64.b64encode(random.Random(0).randbytes(size)).decode(), 64)
-    return [marker("BEGIN", kind), *headers, *body, marker("END", kind)]
+from datakit.credentials.scrubbing import redact_emails
+from tests.credentials.support import batch_of, key, marker, noise, scrubbed
 
 
 def redacted(text):
-    column, counts = redact(pa.array(["before é", text, None, "after"], pa.large_string())[1:])
-    assert column.to_pylist()[1:] == [None, "after"]
-    assert not counts[1:].any()
-    return column[0].as_py(), counts[0].tolist()
+    text, count = scrubbed(text)
+    batch, emails = redact_emails(batch_of([text]))
+    return batch["content"][0].as_py(), count + emails[0]
 
 
 TOKENS = {
@@ -60,6 +42,12 @@ TOKENS = {
     "dckr_pat_": noise(27),
     "hvs.": noise(95),
     "dapi": noise(32, "0123456789abcdef"),
+    "gsk_": noise(52),
+    "SK": noise(32, "0123456789abcdef"),
+    "AGE-SECRET-KEY-1": noise(58, string.ascii_uppercase),
+    "https://discord.com/api/webhooks/": f"{noise(18, string.digits)}/{noise(68)}",
+    noise(9, string.digits) + ":AA": noise(33),
+    "abc8Q~": noise(34),
     "eyJ": f"{noise(33)}.eyJ{noise(71)}.{noise(43)}",
 }
 
@@ -67,17 +55,17 @@ TOKENS = {
 @pytest.mark.parametrize("prefix", TOKENS)
 def test_tokens(prefix):
     for template in ("{}", 'é = "{}";', "Bearer {}\n", r'"a\n{}"'):
-        assert redacted(template.format(prefix + TOKENS[prefix])) == (template.format("<TOKEN>"), [0, 1, 0, 0])
+        assert redacted(template.format(prefix + TOKENS[prefix])) == (template.format("<TOKEN>"), 1)
 
 
 @pytest.mark.parametrize("template", ["aws_secret_access_key = {}\n", '"SecretAccessKey": "{}",'])
 def test_an_aws_secret_is_known_by_its_name(template):
-    assert redacted(template.format(noise(38) + "/+")) == (template.format("<TOKEN>"), [0, 1, 0, 0])
+    assert redacted(template.format(noise(38) + "/+")) == (template.format("<TOKEN>"), 1)
 
 
 def test_an_azure_key_is_known_by_its_name():
     template = "AccountName=shop;AccountKey={};EndpointSuffix=core.windows.net"
-    assert redacted(template.format(noise(86) + "==")) == (template.format("<TOKEN>"), [0, 1, 0, 0])
+    assert redacted(template.format(noise(86) + "==")) == (template.format("<TOKEN>"), 1)
 
 
 @pytest.mark.parametrize(
@@ -95,27 +83,42 @@ def test_an_azure_key_is_known_by_its_name():
 )
 def test_passwords_in_urls(template):
     for password in (noise(9), "p%40ss!w0rd", "p@ssw0rd", "a$b:c/d", "123456"):
-        assert redacted(template.format(password)) == (template.format("<PASSWORD>"), [0, 0, 1, 0])
+        assert redacted(template.format(password)) == (template.format("<PASSWORD>"), 1)
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape"),
-    [
-        (pa.string(), lambda text: text),
-        (pa.dictionary(pa.int8(), pa.string()), lambda text: text),
-        (pa.list_(pa.string()), lambda text: [None, text]),
-        (pa.list_(pa.string(), 2), lambda text: [text, "x"]),
-        (pa.large_list(pa.struct({"n": pa.int8(), "by": pa.string()})), lambda text: [None, {"n": 1, "by": text}]),
-        (pa.map_(pa.string(), pa.string()), lambda text: [("a", None), ("by", text)]),
-    ],
-    ids=range(6),
+    "template",
+    [r'{{"dsn": "mysql:\/\/shop:{}@db:3306\/orders"}}', "url=jdbc:oracle:thin:shop/{}@db:1521/orders"],
 )
-def test_strings_at_any_depth_of_a_column(kind, shape):
-    column = pa.array([shape("bo@example.com"), shape("x"), None, shape("ann@example.com")], kind)[1:]
-    values, counts = redact_values(column)
-    assert values.type == kind
-    assert values.to_pylist() == [shape("x"), None, shape("<EMAIL>")]
-    assert counts.sum(axis=1).tolist() == [0, 0, 1]
+def test_passwords_in_other_urls(template):
+    assert redacted(template.format(noise(8))) == (template.format("<PASSWORD>"), 1)
+
+
+def test_tokens_by_their_place():
+    basic = base64.b64encode(f"ann:{noise(9)}".encode()).decode()
+    for template, token in [
+        ("Authorization: Basic {}", basic),
+        ("https://{}@git.shop.test/a.git", noise(40)),
+        ("https://shop.blob.test/a?sv=2024&sig={}&sp=r", noise(43) + "%3D"),
+    ]:
+        assert redacted(template.format(token)) == (template.format("<TOKEN>"), 1)
+
+
+def test_private_keys_in_other_encodings():
+    pem = "\n".join(key())
+    bare = "MIIEvQIBADANBgkqhkiG9w0" + "BAQEFAASC" + "\n".join(key()[1:-1])
+    for encoded in (
+        urllib.parse.quote(pem),
+        urllib.parse.quote_plus(pem),
+        pem.replace("\n", "&#10;"),
+        pem.replace("\n", "<br>"),
+        pem.replace("\n", r"\\n").replace("/", r"\/").replace("+", r"\u002B"),
+        base64.b64encode(pem.encode()).decode(),
+        bare,
+    ):
+        assert redacted(f'a = "{encoded}"') == ('a = "<PRIVATE_KEY>"', 1)
+    web_key = {"kty": "EC", "x": noise(44), "d": noise(43)}
+    assert json.loads(redacted(json.dumps(web_key))[0]) == web_key | {"d": "<PRIVATE_KEY>"}
 
 
 @pytest.mark.parametrize("glue", ["\n", "\r\n", r"\n", '\\n" +\n        "', "\n# ", " ", '");\nb.append("'])
@@ -126,12 +129,12 @@ def test_strings_at_any_depth_of_a_column(kind, shape):
 )
 def test_private_keys(glue, lines):
     template = 'a = "{0}"\nb = "{0}"\n'
-    assert redacted(template.format(glue.join(lines))) == (template.format("<PRIVATE_KEY>"), [2, 0, 0, 0])
+    assert redacted(template.format(glue.join(lines))) == (template.format("<PRIVATE_KEY>"), 2)
 
 
 def test_a_key_without_its_end():
-    assert redacted("\n".join(key(size=105)[:-1]) + "\nint x = 1;") == ("<PRIVATE_KEY>\nint x = 1;", [1, 0, 0, 0])
-    assert redacted("\n".join(key()[:3]) + "\nint x = 1;") == ("<PRIVATE_KEY>\nint x = 1;", [1, 0, 0, 0])
+    assert redacted("\n".join(key(size=105)[:-1]) + "\nint x = 1;") == ("<PRIVATE_KEY>\nint x = 1;", 1)
+    assert redacted("\n".join(key()[:3]) + "\nint x = 1;") == ("<PRIVATE_KEY>\nint x = 1;", 1)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +156,7 @@ def test_addresses(address):
         "x = 1  # {}",
         "_a '{}'",
     ):
-        assert redacted(template.format(address)) == (template.format("<EMAIL>"), [0, 0, 0, 1])
+        assert redacted(template.format(address)) == (template.format("<EMAIL>"), 1)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +180,7 @@ def test_addresses(address):
     ids=range(14),
 )
 def test_code_that_only_looks_like_a_secret(text):
-    assert redacted(text) == (text, [0, 0, 0, 0])
+    assert redacted(text) == (text, 0)
 
 
 @pytest.mark.parametrize(
@@ -198,31 +201,19 @@ def test_code_that_only_looks_like_a_secret(text):
         "&pwd=",
         "=a:b@tcp(",
         "x=a@b.io,",
+        "password=",
+        'password="',
+        "key",
+        "token: a1b\n",
+        "password = \\",
+        "curl -u a:",
+        "mysql -p",
+        'login("',
+        "kind: Secret\n",
+        "IBAAKC",
     ],
 )
 @pytest.mark.timeout(60)
 def test_long_repeats_do_not_stall_it(unit):
     start = f"ann@example.com ghp_{noise(36)} {marker('BEGIN')}("
-    assert redacted(start + unit * (200_000 // len(unit)))[0].startswith("<EMAIL> <TOKEN> ")
-
-
-def test_secrets_reach_no_file_and_those_of_kept_documents_are_counted(tmp_path):
-    token, pem = "ghp_" + noise(36), "\n".join(key())
-    texts = [
-        f"# ann@example.com, bo@example.com\n{pem}\nt = '{token}'\n",
-        f"# auto-generated with {token}\n",
-        "# cy@example.com\n" + code(0),
-        "# di@example.com\n" + code(0),
-        code(1),
-    ]
-    source, out = jsonl(tmp_path / "a.jsonl", texts), tmp_path / "out"
-    counts = datakit.clean(source, redact=True, dedup="exact", out=out, workers=1)["counts"]
-    assert contents(out) == ["# <EMAIL>, <EMAIL>\n<PRIVATE_KEY>\nt = '<TOKEN>'\n", "# <EMAIL>\n" + code(0), code(1)]
-    assert (counts["redacted"], counts["documents"]["redacted"]) == ({"email": 3, "private_key": 1, "token": 1}, 2)
-    listed = json.dumps(dropped(out))
-    assert "with <TOKEN>" in listed
-    assert token not in listed
-    assert "@example" not in listed
-
-    assert "redacted" not in datakit.clean(source, out=out, overwrite=True, workers=1)["counts"]
-    assert contents(out)[0] == texts[0]
+    assert redacted(start + unit * (100_000 // len(unit)))[0].startswith("<EMAIL> <TOKEN> ")

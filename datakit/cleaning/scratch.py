@@ -1,8 +1,12 @@
-"""Scratch files that one task writes and many read, each its own section.
+"""What the tasks of `clean` keep outside memory: files that they pass to each other, and arrays in temporary files.
 
-A file holds the sections one after another, then where each starts and where the last ends, as int64.
+One task writes a *section file*, and many read it, each its own section. It holds the sections one after another, then
+where each starts and where the last ends, as int64.
 """
 
+import mmap
+import os
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
@@ -10,9 +14,12 @@ from typing import IO
 import msgspec
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from datakit import storage
+from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import offsets_of
+from datakit.runtime.tasks import Stopped
 
 _OFFSET = np.dtype("<i8")
 _URL_THREADS = 16  # An object store is slow to answer.
@@ -70,3 +77,37 @@ def to_batch(section: bytes, schema: pa.Schema) -> pa.RecordBatch:
     if not section:
         return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
     return pa.ipc.read_record_batch(pa.py_buffer(section), schema)
+
+
+class ArrayAllocator:
+    """Makes arrays of zeros, in memory or in temporary files that the system pages in as they are used."""
+
+    def __init__(self, on_disk: bool) -> None:
+        self._on_disk = on_disk
+        self._mappings: list[mmap.mmap] = []
+
+    def zeros(self, shape: int | tuple[int, int], dtype: DTypeLike) -> Array:
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        if not self._on_disk or size == 0:
+            return np.zeros(shape, dtype)
+        try:
+            self._mappings.append(_mapped_file(size))
+        except OSError as error:
+            raise Stopped(
+                f"{tempfile.gettempdir()}: {error.strerror}, for a temporary file of {size:,} bytes. "
+                "Set TMPDIR to a folder with more room, and run the same command again to resume."
+            ) from None
+        return np.frombuffer(self._mappings[-1], dtype).reshape(shape)
+
+    def page_out(self) -> None:
+        """Hand the pages that were used so far back to the system's file cache. Their contents stay."""
+        for mapping in self._mappings:
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _mapped_file(size: int) -> mmap.mmap:
+    with tempfile.TemporaryFile(prefix="datakit-") as file:
+        file.truncate(size)
+        if hasattr(os, "posix_fallocate"):  # Or a full disk would kill the process, at some later write.
+            os.posix_fallocate(file.fileno(), 0, size)
+        return mmap.mmap(file.fileno(), size)

@@ -1,10 +1,8 @@
-"""`--filters strict`. GitHub Linguist (Debian's ruby-github-linguist) is the reference for paths."""
+"""What `--filters code` and `strict` know by a path, and what `strict` knows by the content."""
 
 import base64
-import json
 import random
 import re
-import subprocess
 
 import pytest
 from hypothesis import given
@@ -12,8 +10,7 @@ from hypothesis import strategies as st
 
 import datakit
 from datakit.arrays.ragged import from_texts
-from datakit.filters.repetition import count_digits, repeats_more_than
-from datakit.filters.statistics import measure
+from datakit.filters.statistics import count_digits, measure, repeats_more_than
 from tests import tokenizers as small
 from tests.cleaning.support import dropped
 from tests.outputs import jsonl
@@ -21,8 +18,9 @@ from tests.outputs import jsonl
 CODE = "".join(f"def get_{name}(self):\n    return self.{name}\n" for name in "abcdefghijklmnopqrstuvwxyz")
 NOISE = random.Random(0).randbytes(1500)
 
-AS_LINGUIST = {
+BY_CODE = {
     "web/node_modules/left-pad/index.js": "vendored",
+    "web\\node_modules\\a.js": "vendored",
     "vendor/github.com/pkg/errors/errors.go": "vendored",
     "lib/third_party/zlib/inflate.c": "vendored",
     "3rdparty/fmt/format.h": "vendored",
@@ -31,32 +29,23 @@ AS_LINGUIST = {
     "static/jquery-3.7.1.js": "vendored",
     "gradlew": "vendored",
     "build-aux/config.guess": "vendored",
-    "static/app.min.js": "minified",
-    "package-lock.json": "lock_file",
-    "api/Cargo.lock": "lock_file",
-    "poetry.lock": "lock_file",
-    ".terraform.lock.hcl": "lock_file",
-    "dist/bundle.js": "generated",
-    "src/__generated__/Query.ts": "generated",
-    "Form1.Designer.cs": "generated",
-    "static/app.js.map": "generated",
-    ".idea/workspace.xml": "generated",
-    **dict.fromkeys(["src/vendor.py", "src/vendor_list/a.py", "src/lock.py", "src/admin.js", "k8s/pods/a.go"]),
-    **dict.fromkeys([".env.example", "src/env.py", "src/.env.js", "app/deps/a.py"]),
-}
-BEYOND_LINGUIST = {
-    ".env": "env_file",
-    "api/.env.production": "env_file",
-    "docker/prod.env": "env_file",
-    "go.sum": "lock_file",
-    "yarn.lock": "lock_file",
-    "pnpm-lock.yaml": "lock_file",
     ".venv/lib/python3.11/site-packages/six.py": "vendored",
-    "web\\node_modules\\a.js": "vendored",
-    "shop/shop_pb2.py": "generated",
-    "lib/model.g.dart": "generated",
+    "env/bin/pip": "vendored",
+    "tools/bin/activate.fish": "vendored",
+    "static/app.min.js": "minified",
+    **dict.fromkeys(["package-lock.json", "api/Cargo.lock", "poetry.lock", ".terraform.lock.hcl"], "lock_file"),
+    **dict.fromkeys(["go.sum", "yarn.lock", "pnpm-lock.yaml", "packages.lock.json"], "lock_file"),
 }
-ONLY_LINGUIST = ["src/cache/store.py", "src/main/java/com/shop/vendor/Vendor.java", "src/controls.js", "env/a.py"]
+BY_STRICT = {
+    **dict.fromkeys(["dist/bundle.js", "src/__generated__/Query.ts", "Form1.Designer.cs"], "generated"),
+    **dict.fromkeys(["static/app.js.map", ".idea/workspace.xml", "shop/shop_pb2.py", "lib/model.g.dart"], "generated"),
+    **dict.fromkeys(["vendors/models.py", "external/payments.py", "deps/database.py"], "vendored"),
+}
+OWN = [
+    *("src/vendor.py", "src/vendor_list/a.py", "src/lock.py", "src/admin.js", "k8s/pods/a.go", ".env.example"),
+    *("src/env.py", "app/deps/a/b.py", "src/cache/store.py", "src/main/java/com/shop/vendor/Vendor.java"),
+    *("src/controls.js", "env/a.py", "venv/__init__.py", "app/views/vendor/index.erb", "screen-lock.json", None),
+]
 
 
 def reasons(tmp_path, files, command=datakit.clean, **options):
@@ -68,27 +57,12 @@ def reasons(tmp_path, files, command=datakit.clean, **options):
     return [listed.get(f"a.jsonl:{row + 1}", {}).get("reason") for row in range(len(files))]
 
 
-@pytest.mark.parametrize("command", [datakit.clean, datakit.infill])
-def test_paths(tmp_path, command):
-    expected = AS_LINGUIST | BEYOND_LINGUIST | dict.fromkeys([*ONLY_LINGUIST, None])
+@pytest.mark.parametrize(("command", "filters"), [(datakit.infill, None), (datakit.clean, "strict")])
+def test_paths(tmp_path, command, filters):
+    expected = BY_CODE | (BY_STRICT if filters else dict.fromkeys(BY_STRICT)) | dict.fromkeys(OWN)
     files = [(path, CODE) for path in expected]
-    assert dict(zip(expected, reasons(tmp_path, files, command), strict=True)) == expected
-    assert not any(reasons(tmp_path, files, command, filters="code"))
-
-
-def test_an_env_file_is_not_quoted_in_the_output(tmp_path):
-    assert reasons(tmp_path, [(".env", "KEY=hunter2"), ("vendor/.env", "KEY=hunter2")]) == ["env_file", "vendored"]
-    assert "hunter2" not in json.dumps(dropped(tmp_path / "out"))
-
-
-def test_the_expected_paths_are_those_of_linguist():
-    program = """JSON.parse(STDIN.read).each do |path|
-        blob = Linguist::Blob.new(path, "x = 1\\n")
-        puts path if blob.vendored? || blob.generated?
-    end"""
-    paths = json.dumps([*AS_LINGUIST, *ONLY_LINGUIST])
-    found = subprocess.check_output(["ruby", "-rlinguist", "-rjson", "-e", program], input=paths, text=True)
-    assert found.split() == [path for path, reason in AS_LINGUIST.items() if reason] + ONLY_LINGUIST
+    assert dict(zip(expected, reasons(tmp_path, files, command, filters=filters), strict=True)) == expected
+    assert not any(reasons(tmp_path, files, command, filters="none"))
 
 
 def test_contents(tmp_path):

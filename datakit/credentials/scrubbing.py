@@ -1,0 +1,208 @@
+"""Takes credentials and e-mail addresses out of a batch's texts or chats, its details and its other columns."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from datakit import documents
+from datakit.arrays.kernels import Array
+from datakit.arrays.ragged import from_column, offsets_of, to_arrow, to_numpy
+from datakit.arrays.strings import with_texts
+from datakit.chats.values import to_text
+from datakit.credentials import assignments, emails, files, passwords, private_keys, tokens
+from datakit.credentials.rules import Found, Syntax
+from datakit.credentials.search import Search, replace
+from datakit.credentials.values import Role, is_secret, role_of
+from datakit.paths import PathIndex
+from datakit.wording import counted
+
+REASON = "credentials"
+
+CREDENTIALS = Search([*private_keys.RULES, *tokens.RULES, *passwords.RULES, *assignments.RULES])
+EMAILS = Search(emails.RULES)
+
+_WAY_OUT = "To keep it, add --keep-secrets."
+
+
+def scrub(batch: pa.RecordBatch, are_chats: bool = False) -> pa.RecordBatch:
+    """Drop the files that exist to hold credentials, and put placeholders for the credentials in all other documents.
+
+    The column `credentials` gets the number of placeholders.
+    """
+    found = {} if are_chats else _find_in_content(CREDENTIALS, batch)
+    if not are_chats and batch["path"].null_count < len(batch):
+        details = _credential_files(batch, found)
+        batch = _drop_unquoted(batch, details)
+        found = {row: own for row, own in found.items() if row not in details}
+    batch, counts = _replace_everywhere(CREDENTIALS, batch, found, are_chats)
+    return documents.with_column(batch, "credentials", to_arrow(counts.astype(np.int32)))
+
+
+def scrub_text(text: str) -> str:
+    """One text with placeholders for its credentials."""
+    return _replace_in_string(CREDENTIALS, text.encode(errors="replace").decode(), None)[0]
+
+
+def redact_emails(batch: pa.RecordBatch, are_chats: bool = False) -> tuple[pa.RecordBatch, Array]:
+    """The batch with placeholders for e-mail addresses, and their number in each document."""
+    found = {} if are_chats else _find_in_content(EMAILS, batch)
+    return _replace_everywhere(EMAILS, batch, found, are_chats)
+
+
+def _find_in_content(search: Search, batch: pa.RecordBatch) -> dict[int, list[Found]]:
+    texts = from_column(batch["content"])
+    found = {}
+    for row in search.suspects(texts):
+        data = texts.item(row).tobytes()
+        syntax = _syntax(batch, row)
+        found[row] = search.find(data, syntax)
+        if syntax is Syntax.CODE:
+            found[row] = files.without_test_fixtures(data, found[row])
+    return {row: own for row, own in found.items() if own}
+
+
+def _syntax(batch: pa.RecordBatch, row: int) -> Syntax:
+    data = memoryview(batch["content"][row].as_buffer())
+    return files.syntax_of(data, batch["path"][row].as_py(), batch["language"][row].as_py())
+
+
+def _credential_files(batch: pa.RecordBatch, found: dict[int, list[Found]]) -> dict[int, str]:
+    """The rows to drop, each with its detail."""
+    paths = PathIndex(batch["path"])
+    details = files.named_for_credentials(paths)
+    likely = files.likely_to_hold_credentials(paths) if found else set()
+    for row, own in found.items():
+        data = batch["content"][row].as_buffer().to_pybytes()
+        if row in likely or (batch["path"][row].is_valid and files.is_key_file(data, own)):
+            kind = own[0].kind.lower().replace("_", " ")
+            line = data.count(b"\n", 0, own[0].start) + 1
+            details[row] = f"Holds {counted(len(own), 'credential')}, starting with a {kind} in line {line}."
+    return details
+
+
+def _drop_unquoted(batch: pa.RecordBatch, details: dict[int, str]) -> pa.RecordBatch:
+    """Their text goes too, so that no later step can quote it."""
+    if not details:
+        return batch
+    is_dropped = np.zeros(len(batch), bool)
+    is_dropped[list(details)] = True
+    needs_detail = documents.is_kept(batch)
+    written = {row: f"{detail} {_WAY_OUT}".encode() for row, detail in details.items() if needs_detail[row]}
+    batch = documents.with_column(batch, "content", with_texts(batch["content"], dict.fromkeys(details, b"")))
+    batch = documents.with_column(batch, "detail", with_texts(batch["detail"], written))
+    return documents.drop(batch, is_dropped, REASON)
+
+
+def _replace_everywhere(
+    search: Search, batch: pa.RecordBatch, found: dict[int, list[Found]], are_chats: bool
+) -> tuple[pa.RecordBatch, Array]:
+    texts = from_column(batch["content"])
+    counts = np.zeros(len(batch), np.int64)
+    changed = {}
+    for row, own in found.items():
+        changed[row] = replace(texts.item(row).tobytes(), own, _syntax(batch, row))
+        counts[row] = len(own)
+    for row in search.suspects(texts) if are_chats else ():
+        chat, counts[row] = _replace_in_json(search, msgspec.json.decode(texts.item(row).data))
+        if counts[row]:
+            changed[row] = to_text(chat).encode()
+    batch = documents.with_column(batch, "content", with_texts(batch["content"], changed))
+
+    for name in ("detail", *documents.other_names(batch.schema)):
+        column, column_counts = _replace_in_column(search, batch[name], name)
+        if column_counts.any():
+            batch = documents.with_column(batch, name, column)
+            counts += column_counts
+    return batch, counts
+
+
+def _role(search: Search, name: str) -> Role | None:
+    return role_of(name) if search is CREDENTIALS else None
+
+
+def _replace_in_string(search: Search, text: str, role: Role | None) -> tuple[str, int]:
+    """`role` is that of the key or the column that holds the string."""
+    data = text.encode()
+    found = search.find(data, Syntax.UNKNOWN)
+    if not found and role and is_secret(text, role):
+        found = [Found(0, len(data), role.kind)]
+    return replace(data, found, Syntax.UNKNOWN).decode(), len(found)
+
+
+def _replace_in_json(search: Search, value: Any, name: str = "") -> tuple[Any, int]:
+    if isinstance(value, str):
+        return _replace_in_string(search, value, _role(search, name))
+    if isinstance(value, list):
+        items = [_replace_in_json(search, item, name) for item in value]
+        return [item for item, _ in items], sum(count for _, count in items)
+    if isinstance(value, dict):
+        entries = {key: _replace_in_json(search, item, key) for key, item in value.items()}
+        return {key: item for key, (item, _) in entries.items()}, sum(count for _, count in entries.values())
+    return value, 0
+
+
+def _replace_in_column(search: Search, column: pa.Array, name: str) -> tuple[pa.Array, Array]:
+    """A column of any type with placeholders in its strings, at any depth, and their number in each row."""
+    kind = column.type
+    counts = np.zeros(len(column), np.int64)
+    if column.null_count == len(column):
+        return column, counts
+    if _is_string(kind):
+        role = _role(search, name)
+        return _replace_in_strings(search, column, dict.fromkeys(range(len(column)), role) if role else {})
+    if isinstance(kind, pa.BaseExtensionType):
+        storage, counts = _replace_in_column(search, column.storage, name)
+        return pa.ExtensionArray.from_storage(kind, storage), counts
+    if pa.types.is_dictionary(kind):
+        values, counts = _replace_in_column(search, column.dictionary_decode(), name)
+        return values.dictionary_encode().cast(kind), counts
+    if pa.types.is_struct(kind) and kind.num_fields:
+        pairs = zip(column.flatten(), kind.names, strict=True)
+        fields = [_replace_in_column(search, values, field_name) for values, field_name in pairs]
+        structs = pa.StructArray.from_arrays([values for values, _ in fields], fields=list(kind), mask=column.is_null())
+        return structs, sum((field_counts for _, field_counts in fields), counts)
+    if pa.types.is_map(kind):
+        return _replace_in_maps(search, column)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        items, item_counts = _replace_in_column(search, column.flatten(), name)
+        offsets = _item_offsets(column)
+        lists = pa.LargeListArray.from_arrays(to_arrow(offsets), items, mask=column.is_null())
+        return lists.cast(kind), np.diff(offsets_of(item_counts)[offsets])
+    return column, counts
+
+
+def _replace_in_maps(search: Search, column: pa.Array) -> tuple[pa.Array, Array]:
+    kind = column.type
+    entries = column.cast(pa.list_(pa.field("entries", pa.struct([kind.key_field, kind.item_field]), False)))
+    keys, items = entries.flatten().flatten()
+    if _is_string(kind.key_type) and _is_string(kind.item_type):
+        roles = {row: role for row, key in enumerate(keys.to_pylist()) if (role := _role(search, key))}
+        items, item_counts = _replace_in_strings(search, items, roles)
+    else:
+        items, item_counts = _replace_in_column(search, items, "")
+    keys, key_counts = _replace_in_column(search, keys, "")
+    offsets = _item_offsets(entries)
+    maps = pa.MapArray.from_arrays(to_arrow(offsets.astype(np.int32)), keys, items, kind, mask=column.is_null())
+    return maps, np.diff(offsets_of(item_counts + key_counts)[offsets])
+
+
+def _replace_in_strings(search: Search, column: pa.Array, roles: dict[int, Role]) -> tuple[pa.Array, Array]:
+    """`roles` has the rows whose name may make the whole string a secret."""
+    strings = column if column.type == pa.large_string() else column.cast(pa.large_string())
+    counts = np.zeros(len(column), np.int64)
+    changed = {}
+    for row in {*search.suspects(from_column(strings)), *roles}:
+        text, counts[row] = _replace_in_string(search, strings[row].as_py() or "", roles.get(row))
+        if counts[row]:
+            changed[row] = text.encode()
+    return (with_texts(strings, changed).cast(column.type) if changed else column), counts
+
+
+def _is_string(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
+
+
+def _item_offsets(lists: pa.Array) -> Array:
+    return offsets_of(to_numpy(lists.value_lengths().fill_null(0)))
