@@ -32,6 +32,10 @@ def digest(data: bytes | memoryview) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 1
 
 
+def repository_digest(name: bytes) -> int:
+    return digest(name) if name else 0
+
+
 class DigestTables(NamedTuple):
     """All are of int64."""
 
@@ -49,20 +53,12 @@ class DigestTables(NamedTuple):
         return cls(named, marks, np.sort(unnamed), np.unique(snippets))
 
 
-class _Digests:
-    def __init__(self, has_moved: bool) -> None:
-        self._has_moved = has_moved
-
-    def repository_digest(self, name: bytes) -> int:
-        """A repository that has moved may have another name, so then the names are not compared."""
-        return digest(name) if name and not self._has_moved else 0
-
-
-class DigestWriter(_Digests):
+class DigestWriter:
     """Collects the digests of one task's examples."""
 
     def __init__(self, has_moved: bool) -> None:
-        super().__init__(has_moved)
+        # Sources that have moved may have other names, so then repositories are not compared.
+        self._repository = (lambda name: 0) if has_moved else repository_digest
         self._named = array.array("q")
         self._marks = array.array("q")
         self._unnamed = array.array("q")
@@ -71,7 +67,7 @@ class DigestWriter(_Digests):
     def add(self, source: str, number: int, text: bytes, repository: bytes = b"") -> None:
         center = len(text) // 2
         anchor = int.from_bytes(text[center : center + _ANCHOR_BYTES], "little")
-        row = [digest(source.encode()), number, len(text), digest(text), self.repository_digest(repository), anchor]
+        row = [digest(source.encode()), number, len(text), digest(text), self._repository(repository), anchor]
         self._named.fromlist(row)
 
     def add_marks(self, source: str, marks: list[int]) -> None:
@@ -82,7 +78,7 @@ class DigestWriter(_Digests):
 
     def add_unnamed(self, text: bytes, repository: bytes) -> None:
         """A piece whose source the shard does not name. It can be found only by its text."""
-        self._unnamed.append(digest(text) ^ self.repository_digest(repository))
+        self._unnamed.append(digest(text) ^ self._repository(repository))
 
     def add_snippet(self, text: bytes) -> None:
         """A text that some document must hold. Unlike a piece, it may stand in any number of examples."""
@@ -94,11 +90,10 @@ class DigestWriter(_Digests):
         return DigestTables(named, marks, np.array(self._unnamed, np.int64), np.array(list(self._snippets), np.int64))
 
 
-class DigestIndex(_Digests):
+class DigestIndex:
     """One task's look-ups in the joined tables. It lists the unnamed pieces and the snippets that it has found."""
 
-    def __init__(self, tables: DigestTables, has_moved: bool) -> None:
-        super().__init__(has_moved)
+    def __init__(self, tables: DigestTables) -> None:
         self.found_unnamed: list[int] = []
         self.found_snippets: list[int] = []
         self.has_snippets = len(tables.snippets) > 0
@@ -127,7 +122,7 @@ class DigestIndex(_Digests):
         return list(marks[sources.searchsorted(key) : sources.searchsorted(key, "right")].tolist())
 
     def find_unnamed(self, text: bytes, repository: bytes) -> bool:
-        key = digest(text) ^ self.repository_digest(repository)
+        key = digest(text) ^ repository_digest(repository)
         is_there = contains(self._tables.unnamed, key)
         if is_there:
             self.found_unnamed.append(key)

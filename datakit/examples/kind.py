@@ -59,8 +59,6 @@ class Kind(ABC, Generic[S]):
         `spec` and `config` are its tokenizer.json and tokenizer_config.json. What is put into `config` is saved.
         """
 
-    settle = classmethod(lambda cls, *given: cls.from_settings(*given))  # moved
-
     @abstractmethod
     def maker(self, encoder: Encoder) -> Maker:
         """Raises if the settings cannot work with this tokenizer."""

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from datakit.arrays.kernels import Array
-from datakit.arrays.ragged import offsets_of
+from datakit.arrays.ragged import from_texts, offsets_of
 from datakit.examples.digests import DigestIndex, DigestWriter
 from datakit.examples.formats import Format
 from datakit.examples.settings import MakingSettings
@@ -83,7 +83,7 @@ class SourceDocument(msgspec.Struct, gc=False):
 
     source: str
     text: str
-    repository: str
+    repository: str  # Empty if the sources have moved.
     path: str
 
 
@@ -128,6 +128,10 @@ class ExampleReader(ABC, Generic[S]):
     def roles(self, parsed: ParsedExample) -> dict[int, str]:
         """What `inspect` calls the text that starts at each of these positions. All other text is "text"."""
         return {}
+
+    def as_tokenized(self, text: str, follows_cut: bool = False) -> bytes:
+        """What is left of a text once it is tokenized. A tokenizer may normalize it, or add a leading space."""
+        return self.encoder.spell(self.encoder.encode(from_texts([text]), follows_cut).values)
 
     @functools.cached_property
     def encoder(self) -> Encoder:

@@ -159,12 +159,15 @@ class Verifier:
         reader = checker.reader.of(settings)
         index = self._index()
         comparisons = [
-            _SourceComparison(draw, tables, index.dropped, self.has_moved, _is_from_0_1(output, entry))
+            _SourceComparison(draw, tables, index.dropped, _is_from_0_1(output, entry))
             for draw, tables in enumerate(index.draws)
         ]
         for batch in portion.read():
             sources = [(entry.prefix or "") + source for source in batch["source"].to_pylist()]
-            documents = list(map(SourceDocument, sources, batch["content"].to_pylist(), *repositories_and_paths(batch)))
+            repositories, paths = repositories_and_paths(batch)
+            if self.has_moved:
+                repositories = [""] * len(batch)
+            documents = list(map(SourceDocument, sources, batch["content"].to_pylist(), repositories, paths))
             for comparison in comparisons:
                 comparison.compare(documents, reader, settings)
         _save(self._file(f"found-{number}"), [keys for comparison in comparisons for keys in comparison.found()])
@@ -192,12 +195,12 @@ def _read_again(output: TokenOutput, entry: InputEntry, moved: list[Any]) -> Cor
 class _SourceComparison:
     """Compares the examples of one draw with one task's documents."""
 
-    def __init__(self, draw: int, tables: DigestTables, dropped: Array, has_moved: bool, is_from_0_1: bool) -> None:
+    def __init__(self, draw: int, tables: DigestTables, dropped: Array, is_from_0_1: bool) -> None:
         self.rebuilt = 0
         self.pieces_claimed = 0
         self.problems: list[str] = []
         self._draw = draw
-        self._digests = DigestIndex(tables, has_moved)
+        self._digests = DigestIndex(tables)
         self._dropped = dropped
         self._likely_cause = "Has it changed since they were made?"
         if is_from_0_1:

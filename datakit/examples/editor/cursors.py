@@ -13,6 +13,7 @@ from datakit.arrays.ragged import Ragged
 from datakit.arrays.randomness import draw, uniform
 from datakit.arrays.tokens import Tokens
 from datakit.arrays.utf8 import starts_character
+from datakit.examples.infill.spans import line_end, lines_after, lines_before
 
 MOST_MIDDLE_BYTES = 700
 
@@ -139,7 +140,7 @@ def _cursor_weight(text: Array, cursor: int) -> float:
     next_visible = _skip_blanks(text, cursor, min(len(text), cursor + MOST_MIDDLE_BYTES))
     if not starts_character(text[cursor]) or next_visible == len(text) or text[next_visible] in (_NEWLINE, _RETURN):
         return 0.0
-    line = _line_start(text, cursor, max(0, cursor - _FARTHEST_LINE_START))
+    line = lines_before(text, cursor, max(0, cursor - _FARTHEST_LINE_START), 1)
     code = _skip_blanks(text, line, next_visible)
     if cursor == code:
         weight = _AFTER_INDENTATION
@@ -184,8 +185,8 @@ def _middle_end(text: Array, cursor: int, choice: float, most_bytes: int) -> int
         return cursor
     limit = cursor + most_bytes
     text = text[: limit + 2]  # Whatever reaches this end is too long, so nothing farther need be read.
-    line = _line_start(text, cursor, max(0, cursor - _FARTHEST_LINE_START))
-    end = _line_end(text, cursor)
+    line = lines_before(text, cursor, max(0, cursor - _FARTHEST_LINE_START), 1)
+    end = line_end(text, cursor)
     if end > limit:
         return -1
     if choice < _EMPTY_SHARE + _LINE_SHARE:
@@ -209,10 +210,10 @@ def _statement_end(text: Array, line: int, end: int) -> int:
                 depth += 1
             elif _CLASSES[byte] == _CLOSING:
                 depth = max(depth - 1, 0)
-        line = _next_line(text, end)
+        line = lines_after(text, end, len(text), 1)
         if line == len(text) or (depth == 0 and text[end - 1] != _BACKSLASH):
             return end
-        end = _line_end(text, line)
+        end = line_end(text, line)
 
 
 @kernel
@@ -220,19 +221,19 @@ def _block_end(text: Array, line: int, end: int) -> int:
     """The end of the block that this statement opens, with its closing brace; else of the block that it stands in."""
     own_indent = _skip_blanks(text, line, end) - line
     least_indent = -1  # Of the lines that belong to the block. The first line after the statement tells.
-    line = _next_line(text, end)
+    line = lines_after(text, end, len(text), 1)
     while line < len(text):
-        line_end = _line_end(text, line)
-        code = _skip_blanks(text, line, line_end)
-        if code < line_end:
+        stop = line_end(text, line)
+        code = _skip_blanks(text, line, stop)
+        if code < stop:
             indent = code - line
             if least_indent < 0:
                 least_indent = own_indent + 1 if indent > own_indent else own_indent
             if indent < least_indent:
                 closes_block = indent == own_indent and _CLASSES[text[code]] == _BLOCK_CLOSING
-                return line_end if closes_block else end
-            end = line_end
-        line = _next_line(text, line_end)
+                return stop if closes_block else end
+            end = stop
+        line = lines_after(text, stop, len(text), 1)
     return end
 
 
@@ -241,29 +242,6 @@ def _skip_blanks(text: Array, at: int, limit: int) -> int:
     while at < limit and _CLASSES[text[at]] == _BLANK:
         at += 1
     return at
-
-
-@kernel
-def _line_start(text: Array, at: int, limit: int) -> int:
-    """Where the line that holds `at` starts, or `limit` if that is before it."""
-    while at > limit and text[at - 1] != _NEWLINE:
-        at -= 1
-    return at
-
-
-@kernel
-def _line_end(text: Array, at: int) -> int:
-    """Before the line's ending, be that LF or CRLF."""
-    start = at
-    while at < len(text) and text[at] != _NEWLINE:
-        at += 1
-    return at - 1 if start < at < len(text) and text[at - 1] == _RETURN else at
-
-
-@kernel
-def _next_line(text: Array, line_end: int) -> int:
-    is_crlf = line_end < len(text) and text[line_end] == _RETURN
-    return min(line_end + (2 if is_crlf else 1), len(text))
 
 
 class Windows(NamedTuple):
@@ -300,16 +278,16 @@ def choose_windows(tokens: Tokens, cursors: Cursors, rooms: Array) -> Windows:
         latest = own_starts[middle_end + after] if after < tokens_after else edges[document + 1]
 
         is_narrow = uniform(cursors.keys[i], _WINDOW_SIZE) < _NARROW_SHARE
-        lines_before = _NARROW_LINES if is_narrow else _WIDE_LINES_BEFORE
-        lines_after = _NARROW_LINES if is_narrow else _WIDE_LINES_AFTER
-        lines[i] = _lines_back(data, edges[document], earliest, cursors.starts[i], 0)
-        starts[i] = _lines_back(data, edges[document], earliest, cursors.starts[i], lines_before)
-        stops[i] = _lines_on(data, cursors.stops[i], latest, edges[document + 1], lines_after)
+        most_before = _NARROW_LINES if is_narrow else _WIDE_LINES_BEFORE
+        most_after = _NARROW_LINES if is_narrow else _WIDE_LINES_AFTER
+        lines[i] = _window_start(data, edges[document], earliest, cursors.starts[i], 0)
+        starts[i] = _window_start(data, edges[document], earliest, cursors.starts[i], most_before)
+        stops[i] = _window_end(data, cursors.stops[i], latest, edges[document + 1], most_after)
     return Windows(starts, lines, stops)
 
 
 @kernel
-def _lines_back(data: Array, file_start: int, earliest: int, cursor: int, lines: int) -> int:
+def _window_start(data: Array, file_start: int, earliest: int, cursor: int, lines: int) -> int:
     """The start of a line, at most so many before the cursor's. If its own starts too early, a character's start."""
     found = -1
     for at in range(cursor, earliest - 1, -1):
@@ -326,7 +304,7 @@ def _lines_back(data: Array, file_start: int, earliest: int, cursor: int, lines:
 
 
 @kernel
-def _lines_on(data: Array, middle_end: int, latest: int, file_end: int, lines: int) -> int:
+def _window_end(data: Array, middle_end: int, latest: int, file_end: int, lines: int) -> int:
     """The end of a line, at most so many after the middle's last. If that one ends too late, a character's start."""
     found = -1
     for at in range(middle_end, latest):
@@ -378,8 +356,8 @@ def _choose_earlier(data: Array, keys: Array, windows: Windows, places: Array) -
         line = len(text)
         found = 0
         while line > 0 and found < places.shape[1]:
-            line = _line_start(text, line - 1, 0)
-            stop = _line_end(text, line)
+            line = lines_before(text, line - 1, 0, 1)
+            stop = line_end(text, line)
             cursor = _cursor_in(text, line, stop, uniform(key, line))
             if cursor >= 0:
                 places[example, found, 0] = top + line

@@ -103,23 +103,16 @@ class EditorReader(InfillReader):
         pieces = digests.pieces(document.source)
         if not pieces or [piece.number for piece in pieces] != list(range(len(pieces))):
             return False
-        for text in self._text_forms(document.text):
-            if all(is_excerpt(piece, text) for piece in pieces):
-                _find_snippets(text, digests)
-                return True
-        return False
-
-    def _text_forms(self, text: str) -> Iterator[bytes]:
-        """The text, and then what the tokenizer makes of it."""
-        yield text.encode()
-        yield self.encoder.spell(self.encoder.encode(from_texts([text]), follows_cut=True).values)
-
-
-def _find_snippets(text: bytes, digests: DigestIndex) -> None:
-    if digests.has_snippets:
-        chunks = cut_chunks(from_texts([text]), np.ones(1, bool))
-        for start, stop in zip(chunks.starts.tolist(), chunks.stops.tolist(), strict=True):
-            digests.find_snippet(text[start:stop])
+        text = document.text.encode()
+        if not all(is_excerpt(piece, text) for piece in pieces):
+            text = self.as_tokenized(document.text, follows_cut=True)
+            if not all(is_excerpt(piece, text) for piece in pieces):
+                return False
+        if digests.has_snippets:
+            chunks = cut_chunks(from_texts([text]), np.ones(1, bool))
+            for start, stop in zip(chunks.starts.tolist(), chunks.stops.tolist(), strict=True):
+                digests.find_snippet(text[start:stop])
+        return True
 
 
 def _snippets(example: IndexedExample, start: int, stop: int, layout: RequestLayout) -> list[TextRange] | None:

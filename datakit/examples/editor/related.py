@@ -13,7 +13,8 @@ import numpy as np
 
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged
-from datakit.arrays.utf8 import FIRST_NON_ASCII, LINE_FEED
+from datakit.arrays.utf8 import FIRST_NON_ASCII
+from datakit.examples.infill.spans import lines_after, lines_before
 
 MOST_SNIPPETS = 5
 NO_CHUNK = -1
@@ -66,20 +67,16 @@ class SnippetIndex:
 @kernel
 def cut_chunks(texts: Ragged, wanted: Array) -> Chunks:
     data, offsets = texts
-    most = np.count_nonzero(data == LINE_FEED) // _CHUNK_LINES + len(wanted)
-    chunks = np.empty((3, most), np.int64)
-    count = 0
+    chunks = []
     for document in np.flatnonzero(wanted):
         start = offsets[document]
         while start < offsets[document + 1]:
-            stop = _after_lines(data, start, offsets[document + 1], _CHUNK_LINES)
+            stop = lines_after(data, start, offsets[document + 1], _CHUNK_LINES)
             if stop - start <= _LONGEST_CHUNK:
-                chunks[0, count] = document
-                chunks[1, count] = start
-                chunks[2, count] = stop
-                count += 1
+                chunks.append((document, start, stop))
             start = stop
-    return Chunks(chunks[0, :count].copy(), chunks[1, :count].copy(), chunks[2, :count].copy())
+    columns = np.array(chunks).T.copy()
+    return Chunks(columns[0], columns[1], columns[2])
 
 
 @kernel
@@ -160,7 +157,7 @@ def _pick(files: _IndexedFiles, documents: Array, starts: Array, stops: Array) -
     last_span = np.full(1 << _TERM_BITS, -1, np.int32)  # The last to ask for each term, which counts once in a query.
     for span in range(len(documents)):
         own = documents[span]
-        query = _before_lines(data, max(offsets[own], starts[span] - _LONGEST_CHUNK), starts[span], _CHUNK_LINES)
+        query = lines_before(data, starts[span], max(offsets[own], starts[span] - _LONGEST_CHUNK), _CHUNK_LINES)
         touched_count = 0
         for term in terms[: _terms(data[query : starts[span]], terms)]:
             if last_span[term] == span:
@@ -203,17 +200,17 @@ def _gives_answer_away(
 ) -> bool:
     """Whether the chunk has a line of the answer between that line's own neighbours, as a copy of the file would."""
     other = chunks.documents[chunk]
-    line = _before_lines(data, offsets[own], start, 1)
+    line = lines_before(data, start, offsets[own], 1)
     while line <= stop and line < offsets[own + 1]:
-        before = _before_lines(data, offsets[own], line, 2)
-        place = data[before : _after_lines(data, line, offsets[own + 1], 2)]
+        before = lines_before(data, line, offsets[own], 2)
+        place = data[before : lines_after(data, line, offsets[own + 1], 2)]
         theirs = chunks.starts[chunk]
         while theirs < chunks.stops[chunk]:
             first = theirs - (line - before)
             if first >= offsets[other] and _starts_with(data[first : offsets[other + 1]], place):
                 return True
-            theirs = _after_lines(data, theirs, chunks.stops[chunk], 1)
-        line = _after_lines(data, line, offsets[own + 1], 1)
+            theirs = lines_after(data, theirs, chunks.stops[chunk], 1)
+        line = lines_after(data, line, offsets[own + 1], 1)
     return False
 
 
@@ -223,23 +220,3 @@ def _starts_with(text: Array, start: Array) -> bool:
     while same < min(len(start), len(text)) and text[same] == start[same]:
         same += 1
     return same == len(start)
-
-
-@kernel
-def _after_lines(data: Array, at: int, limit: int, lines: int) -> int:
-    """The end of so many lines, of which the one that holds `at` is the first."""
-    while at < limit and lines:
-        lines -= data[at] == LINE_FEED
-        at += 1
-    return at
-
-
-@kernel
-def _before_lines(data: Array, limit: int, at: int, lines: int) -> int:
-    """The start of so many lines, of which the one that holds `at` is the last."""
-    while at > limit:
-        lines -= data[at - 1] == LINE_FEED
-        if lines == 0:
-            break
-        at -= 1
-    return at

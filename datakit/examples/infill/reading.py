@@ -68,7 +68,7 @@ class PieceReader(ExampleReader[S]):
             return True
         if self.encoder.leading_space and pieces_match(pieces, b" " + text.encode(), may_stop_early):
             return True
-        return pieces_match(pieces, self.encoder.spell(self.encoder.encode(from_texts([text])).values), may_stop_early)
+        return pieces_match(pieces, self.as_tokenized(text), may_stop_early)
 
 
 class InfillReader(PieceReader[InfillCommand]):

@@ -97,27 +97,38 @@ def _draw_place(data: Array, starts: Array, piece: Any, chance: float) -> int:
 def _draw_line_span(data: Array, piece: Any, cursor: int, key: np.uint64, counter: int) -> tuple[int, int]:
     """The rest of the cursor's line without its ending, or whole lines with theirs. It may be empty."""
     if uniform(key, counter + _REST_OF_LINE_COUNTER) < _REST_OF_LINE_SHARE:
-        end = _line_feed(data, cursor, piece.end)
-        if cursor < end < piece.end and data[end - 1] == CARRIAGE_RETURN:
-            end -= 1
-        return cursor, end
-
+        return cursor, line_end(data[: piece.end], cursor)
     lines = 1 + int(_MOST_LINES * uniform(key, counter + _LINE_COUNT_COUNTER) ** 2)  # The square favors few lines.
-    begin = cursor
-    while begin > piece.start and data[begin - 1] != LINE_FEED:
-        begin -= 1
-    end = cursor
-    for _ in range(lines):
-        end = min(_line_feed(data, end, piece.end) + 1, piece.end)
-    return begin, end
+    return lines_before(data, cursor, piece.start, 1), lines_after(data, cursor, piece.end, lines)
 
 
 @kernel
-def _line_feed(data: Array, start: int, stop: int) -> int:
-    """The first line feed in `data[start:stop]`, or else `stop`."""
-    while start < stop and data[start] != LINE_FEED:
-        start += 1
-    return start
+def lines_before(text: Array, at: int, limit: int, lines: int) -> int:
+    """The start of so many lines, of which the one that holds `at` is the last. It is at least `limit`."""
+    while at > limit:
+        lines -= text[at - 1] == LINE_FEED
+        if lines == 0:
+            break
+        at -= 1
+    return at
+
+
+@kernel
+def lines_after(text: Array, at: int, limit: int, lines: int) -> int:
+    """The end of so many whole lines, of which the one that holds `at` is the first. It is at most `limit`."""
+    while at < limit and lines:
+        lines -= text[at] == LINE_FEED
+        at += 1
+    return at
+
+
+@kernel
+def line_end(text: Array, at: int) -> int:
+    """The end of the line that holds `at`, before its LF or CRLF."""
+    start = at
+    while at < len(text) and text[at] != LINE_FEED:
+        at += 1
+    return at - 1 if start < at < len(text) and text[at - 1] == CARRIAGE_RETURN else at
 
 
 @kernel

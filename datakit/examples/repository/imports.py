@@ -5,7 +5,8 @@ import, in a comment or a string, only moves a file in the order.
 """
 
 import bisect
-import os
+import itertools
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -169,7 +170,8 @@ def _python_names(repository: str, parts: list[str], packages: set[tuple[str, ..
 
 
 def _shared_folders(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first.split("/"), second.split("/")]))
+    same = map(operator.eq, first.split("/"), second.split("/"))
+    return sum(itertools.takewhile(bool, same))
 
 
 def _module(path: str) -> list[str]:

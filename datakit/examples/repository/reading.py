@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from datakit.arrays.ragged import from_texts
-from datakit.examples.digests import DigestIndex, DigestWriter, digest
+from datakit.examples.digests import DigestIndex, DigestWriter, digest, repository_digest
 from datakit.examples.formats import REPOSITORY_LAYOUTS, Format
 from datakit.examples.infill.reading import InfillReader, has_valid_labels
 from datakit.examples.reading import IndexedExample, ParsedExample, SourceDocument, TextRange
@@ -85,14 +85,10 @@ class RepositoryReader(InfillReader):
             digests.add_unnamed(text, name)
 
     def matches(self, document: SourceDocument, settings: InfillCommand, digests: DigestIndex) -> bool:
-        forms = self._text_forms(document.repository, document.path + "\n", document.text)
-        return any(_file_matches(digests, document.source, *form) for form in forms)
-
-    def _text_forms(self, *texts: str) -> Iterator[list[bytes]]:
-        """The texts, and then what the tokenizer makes of them."""
-        yield [text.encode() for text in texts]
-        ids = self.encoder.encode(from_texts(texts), follows_cut=True)
-        yield [self.encoder.spell(ids.item(i)) for i in range(ids.size)]
+        texts = (document.repository, document.path + "\n", document.text)
+        if _file_matches(digests, document.source, *map(str.encode, texts)):
+            return True
+        return _file_matches(digests, document.source, *(self.as_tokenized(text, follows_cut=True) for text in texts))
 
 
 def _file_matches(digests: DigestIndex, source: str, repository: bytes, path: bytes, text: bytes) -> bool:
@@ -106,7 +102,7 @@ def _file_matches(digests: DigestIndex, source: str, repository: bytes, path: by
     position = unnamed_length
     number = 0 if first_is_named else 1
     for piece, length in zip(pieces, lengths, strict=True):
-        expected = (number, digest(path + text[position : position + length]), digests.repository_digest(repository))
+        expected = (number, digest(path + text[position : position + length]), repository_digest(repository))
         if (piece.number, piece.text, piece.repository) != expected:
             return False
         position += length
