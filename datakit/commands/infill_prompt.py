@@ -9,7 +9,7 @@ from datakit.errors import UsageError
 from datakit.examples.editor.requests import Snippet
 from datakit.examples.prompts import Prompter
 from datakit.shards.output import MANIFEST
-from datakit.tokenization.objects import object_stamp, tokenizer_name
+from datakit.tokenization.cache import object_stamp, tokenizer_name
 
 
 def infill_prompt(

@@ -92,8 +92,13 @@ class Kind(ABC, Generic[S]):
         return portions, []
 
 
+def _kind_name(settings: MakingSettings) -> str:
+    return next(name for name, fits in KINDS.items() if fits(settings))
+
+
 def kind_class(settings: MakingSettings) -> type[Kind[Any]]:
-    return _import_kind(_kind_name(settings))
+    kind: type[Kind[Any]] = pkgutil.resolve_name(f"datakit.examples.{_kind_name(settings)}")
+    return kind
 
 
 def recorded_settings(manifest: TokenManifest, entry: InputEntry) -> MakingSettings:
@@ -108,9 +113,9 @@ class MixedReader:
 
     def __init__(self, manifest: TokenManifest, tokenizer: Tokenizer) -> None:
         formats = [Format(**values) for values in manifest.formats]
-        names = {_kind_name(recorded_settings(manifest, entry)) for entry in manifest.inputs}
+        used = {_kind_name(each): each for each in (recorded_settings(manifest, entry) for entry in manifest.inputs)}
+        self._readers = {name: kind_class(used[name]).reader(formats, tokenizer) for name in KINDS if name in used}
         self._tokenizer = tokenizer
-        self._readers = {name: _import_kind(name).reader(formats, tokenizer) for name in KINDS if name in names}
 
     def of(self, settings: MakingSettings) -> ExampleReader[Any]:
         return self._readers[_kind_name(settings)]
@@ -124,12 +129,3 @@ class MixedReader:
             if parsed:
                 return reader, parsed
         return None
-
-
-def _kind_name(settings: MakingSettings) -> str:
-    return next(name for name, fits in KINDS.items() if fits(settings))
-
-
-def _import_kind(name: str) -> type[Kind[Any]]:
-    kind: type[Kind[Any]] = pkgutil.resolve_name(f"datakit.examples.{name}")
-    return kind

@@ -7,9 +7,9 @@ import numpy as np
 
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.randomness import draw, uniform
-from datakit.arrays.tokens import Tokens
 from datakit.arrays.utf8 import starts_character
 from datakit.examples.settings import CHAR, TOKEN
+from datakit.tokenization.tokens import Tokens
 
 PIECE = np.dtype(
     [

@@ -10,9 +10,8 @@ from datakit.examples import formats
 from datakit.examples.editor.requests import RequestLayout, Snippet, as_served, request_layout
 from datakit.examples.formats import EDITOR_CONTEXT, PREFIX, REPOSITORY_LAYOUTS, SUFFIX, Format, Order
 from datakit.shards.output import MANIFEST, TOKENIZER, open_tokens
-from datakit.tokenization import anatomy
+from datakit.tokenization.engines import Reference
 from datakit.tokenization.fetching import fetch
-from datakit.tokenization.reference import Reference
 from datakit.tokenization.tokenizer import Tokenizer, prepare, vocabulary
 
 
@@ -39,7 +38,7 @@ class Prompter:
         self.tokenizer, entry = prepare(tokenizer, spec, config, self.format.sentinels, formats.all_sentinels())
         self.added: list[str] = entry.added
         self._at_start = Reference(self.tokenizer)
-        self._after_cut = Reference(anatomy.after_cut(self.tokenizer))
+        self._after_cut = Reference(self.tokenizer.after_cut)
         self._has_leading_space = self._after_cut.encode_text("a") != self._at_start.encode_text("a")
         self.trained_context: str | None = config.get(EDITOR_CONTEXT)
 

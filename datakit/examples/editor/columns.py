@@ -8,13 +8,13 @@ import pyarrow as pa
 from datakit.arrays.copying import copy_ranges, take_ranges
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, from_texts, offsets_of, read_only, to_numpy
-from datakit.arrays.tokens import Tokens
 from datakit.examples.editor.cursors import Cursors, wants_snippets
 from datakit.examples.editor.related import NO_CHUNK, SnippetIndex
 from datakit.examples.editor.requests import UNNAMED_SNIPPET, as_served, request_layout
 from datakit.examples.formats import Format
 from datakit.shards.examples import IGNORED
 from datakit.tokenization.encoder import Encoder
+from datakit.tokenization.tokens import Tokens
 
 
 class IdColumn(NamedTuple):

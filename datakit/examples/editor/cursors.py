@@ -11,9 +11,9 @@ import numpy as np
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged
 from datakit.arrays.randomness import draw, uniform
-from datakit.arrays.tokens import Tokens
 from datakit.arrays.utf8 import starts_character
 from datakit.examples.infill.spans import line_end, lines_after, lines_before
+from datakit.tokenization.tokens import Tokens
 
 MOST_MIDDLE_BYTES = 700
 

@@ -13,13 +13,13 @@ import numpy as np
 from datakit.arrays.copying import take_ranges
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged, offsets_of
-from datakit.arrays.tokens import Tokens
 from datakit.examples.formats import Format
 from datakit.examples.infill.spans import NO_CUT, ChooseSpans
 from datakit.examples.pieces import at_boundary
 from datakit.examples.settings import TOKEN
 from datakit.shards.examples import IGNORED
 from datakit.tokenization.tokenizer import Tokenizer
+from datakit.tokenization.tokens import Tokens
 
 # Takes texts, and which of them follow a cut. Gives their ids, and whether those decode to the whole text.
 EncodeFragments = Callable[[Ragged, Array], tuple[Ragged, Array]]
@@ -118,9 +118,7 @@ def _find_ranges(tokens: Tokens, pieces: Array, cuts: Array, ranges: Array) -> N
         begin_token = piece.first
         for cut in cuts[i]:
             end = piece.end if cut == NO_CUT else cut
-            end_token = piece.stop
-            if end != piece.end:
-                end_token = begin_token + np.searchsorted(starts[begin_token : piece.stop], end)
+            end_token = piece.stop if end == piece.end else _bisect(starts, end, begin_token, piece.stop)
             first = begin_token
             stop = end_token
             body_begin = begin
@@ -145,6 +143,18 @@ def _find_ranges(tokens: Tokens, pieces: Array, cuts: Array, ranges: Array) -> N
                 break
             begin = end
             begin_token = end_token
+
+
+@kernel
+def _bisect(values: Array, wanted: int, low: int, high: int) -> int:
+    """`bisect_left`. With np.searchsorted, loading the kernel would import SciPy, which takes 0.1 s."""
+    while low < high:
+        middle = (low + high) // 2
+        if values[middle] < wanted:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 class CompiledFormat(NamedTuple):

@@ -22,7 +22,6 @@ from datakit.arrays.copying import take
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, RaggedBuilder, from_column
 from datakit.arrays.randomness import content_keys, seed_key
-from datakit.arrays.tokens import Tokens
 from datakit.arrays.utf8 import LONGEST_CHARACTER
 from datakit.errors import UsageError
 from datakit.examples import formats
@@ -41,6 +40,7 @@ from datakit.shards.ledger import Account, Ledger
 from datakit.sources.corpus import Portion, SourcePortion
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import vocabulary
+from datakit.tokenization.tokens import Tokens
 
 log = logging.getLogger("datakit")
 

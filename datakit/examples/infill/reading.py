@@ -2,11 +2,9 @@
 
 import bisect
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from datakit.arrays.ragged import from_texts
 from datakit.examples.digests import DigestIndex, PieceDigest, pieces_match
 from datakit.examples.formats import Format, Gaps, split_layout
 from datakit.examples.reading import ExampleReader, IndexedExample, ParsedExample, S, SourceDocument, TextRange
@@ -15,17 +13,11 @@ from datakit.shards.examples import IGNORED
 from datakit.tokenization.tokenizer import Tokenizer
 
 
-class _TextOrder(NamedTuple):
-    """How text lies in the gaps before, between and after an example's sentinels. The gaps are numbered from 0."""
-
-    filled: list[tuple[int, list[int]]]  # Each gap that has segments, with them, in the order of the original text.
-    empty: list[int]
-
-    @classmethod
-    def of(cls, gaps: Gaps) -> "_TextOrder":
-        filled = [(gap, segments) for gap, segments in enumerate(gaps) if segments]
-        empty = [gap for gap, segments in enumerate(gaps) if not segments]
-        return cls(sorted(filled, key=lambda pair: pair[1]), empty)
+def _text_order(gaps: Gaps) -> tuple[list[tuple[int, list[int]]], list[int]]:
+    """The numbers of the gaps that hold text, with their segments and in the text's order; and those of the others."""
+    filled = [(gap, segments) for gap, segments in enumerate(gaps) if segments]
+    empty = [gap for gap, segments in enumerate(gaps) if not segments]
+    return sorted(filled, key=lambda pair: pair[1]), empty
 
 
 class PieceReader(ExampleReader[S]):
@@ -35,13 +27,13 @@ class PieceReader(ExampleReader[S]):
         super().__init__(formats, tokenizer)
         eos = tokenizer.eos_id
         self._bos = tokenizer.bos_id
-        self._orders = {(): [_TextOrder.of([[0]])], (eos,): [_TextOrder.of([[0], []])]}
+        self._orders = {(): [_text_order([[0]])], (eos,): [_text_order([[0], []])]}
         for format in formats:
             for order in format.orders:
                 for spans in range(1, format.max_spans + 1):
                     sentinels, gaps = split_layout(format.layout(order, spans))
                     ids = (*(tokenizer.vocab[text] for text in sentinels), eos)
-                    self._orders.setdefault(ids, []).append(_TextOrder.of([*gaps, []]))
+                    self._orders.setdefault(ids, []).append(_text_order([*gaps, []]))
 
     def after_bos(self, example: IndexedExample, start: int = 0) -> int | None:
         """The position after the BOS at `start`. None if the tokenizer has a BOS and it is not there."""

@@ -10,11 +10,11 @@ import numpy as np
 
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.randomness import draw, uniform
-from datakit.arrays.tokens import Tokens
 from datakit.arrays.utf8 import CARRIAGE_RETURN, LINE_FEED, starts_character
 from datakit.examples.formats import MAX_SPANS
 from datakit.examples.pieces import FIRST_CUTS_COUNTER, can_cut
 from datakit.examples.settings import LINE, TOKEN
+from datakit.tokenization.tokens import Tokens
 
 # Takes the batch, some of its pieces and the number of the attempt. Gives their cuts, as `choose_spans` does.
 ChooseSpans = Callable[[Tokens, Array, int], Array]

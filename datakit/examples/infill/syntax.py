@@ -11,11 +11,11 @@ from tree_sitter import Node, Tree
 
 from datakit.arrays.kernels import Array
 from datakit.arrays.randomness import uniform
-from datakit.arrays.tokens import Tokens
 from datakit.examples.infill.parsing import is_small_error, parse_file
 from datakit.examples.infill.spans import NO_CUT, choose_spans, lowest_cuts
 from datakit.examples.pieces import SYNTAX_COUNTERS
 from datakit.examples.settings import SYNTAX
+from datakit.tokenization.tokens import Tokens
 
 Span = tuple[int, int]
 Random = Callable[[], float]

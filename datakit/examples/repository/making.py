@@ -18,7 +18,6 @@ from datakit.arrays.copying import take
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, from_column, from_texts, offsets_of, to_numpy
 from datakit.arrays.randomness import draw
-from datakit.arrays.tokens import Tokens
 from datakit.arrays.utf8 import CARRIAGE_RETURN, LINE_FEED, LONGEST_CHARACTER
 from datakit.examples.formats import REPOSITORY_LAYOUTS, Format, M, repository_layout
 from datakit.examples.infill.assembly import ATTEMPTS
@@ -31,6 +30,7 @@ from datakit.examples.settings import TOKEN, InfillCommand
 from datakit.shards.examples import IGNORED, Examples
 from datakit.shards.ledger import Ledger
 from datakit.tokenization.encoder import Encoder
+from datakit.tokenization.tokens import Tokens
 
 # These count tokens.
 _EXAMPLE_SENTINELS = 2  # The opening one, and end-of-text.

@@ -4,11 +4,10 @@ A shard names only the source of an example's first file. Every other file start
 found by the hash of its path and text.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import pyarrow as pa
 
-from datakit.arrays.ragged import from_texts
 from datakit.examples.digests import DigestIndex, DigestWriter, digest, repository_digest
 from datakit.examples.formats import REPOSITORY_LAYOUTS, Format
 from datakit.examples.infill.reading import InfillReader, has_valid_labels
