@@ -6,7 +6,6 @@ It is far cheaper for each request than moto, which would be what a benchmark on
 import contextlib
 import email.utils
 import http.server
-import multiprocessing
 import os
 import threading
 import time
@@ -26,9 +25,9 @@ class S3Server(http.server.ThreadingHTTPServer):
         self.root = Path(root)
         self.delay = delay
         self.faults: list[str] = []
-        # In shared memory, so that a forked process can serve while its parent measures.
-        self.requests = multiprocessing.Value("q")
-        self.bytes_sent = multiprocessing.Value("q")
+        self.requests = 0
+        self.bytes_sent = 0
+        self.lock = threading.Lock()
 
     @property
     def environment(self) -> dict[str, str]:
@@ -64,8 +63,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         time.sleep(self.server.delay)
-        with self.server.requests.get_lock():
-            self.server.requests.value += 1
+        with self.server.lock:
+            self.server.requests += 1
             fault = self.server.faults.pop(0) if self.server.faults else None
         url = urllib.parse.urlsplit(self.path)
         path = self.server.root / urllib.parse.unquote(url.path).lstrip("/")
@@ -111,8 +110,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if is_cut:
             body = body[: len(body) // 2]
             self.close_connection = True
-        with self.server.bytes_sent.get_lock():
-            self.server.bytes_sent.value += len(body)
+        with self.server.lock:
+            self.server.bytes_sent += len(body)
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:

@@ -39,7 +39,7 @@ T = TypeVar("T")
 RETRY_SECONDS = (0.1, 0.3, 1, 2, 4, 8, 16)  # The longest wait before each further attempt at a request.
 
 _REQUESTS_AT_ONCE = 64
-_HEADER_BYTES = 1024  # Enough for the schema and the first record batch's header, so that one request gets both.
+_HEADER_BYTES = 960  # The schema and the first header of a packed shard without labels, which one request then gets.
 _PREFIX_BYTES = 8  # Each header starts with a marker and its own length, both int32.
 _OFFSET = np.dtype("<i4")
 _VERSION_KEYS = ("ETag", "etag", "mtime", "created")  # What fsspec's file systems call the version of a file.

@@ -164,12 +164,12 @@ def server(tmp_path_factory):
 @pytest.mark.parametrize("name", ["new", "older"])
 def test_a_rank_fetches_little_more_than_its_own_rows(server, name):
     options = {"global_batch_size": 32, "rank": 3, "world_size": 8}
-    server.bytes_sent.value = 0
+    server.bytes_sent = 0
     loader = Loader(f"s3://data/{name}", prefetch=0, **options)
     batches = list(itertools.islice(loader, 6))
     np.testing.assert_equal(batches, list(itertools.islice(Loader(server.root / "data/new", **options), 6)))
     used = 2 * sum(np.count_nonzero(batch["segment_ids"]) for batch in batches)
-    assert used < server.bytes_sent.value < 1.2 * used
+    assert used < server.bytes_sent < 1.2 * used
 
 
 def test_throttling_errors_and_cut_replies_are_retried(server):
