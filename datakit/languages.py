@@ -103,6 +103,8 @@ def _by_key(languages: Iterable[Language]) -> dict[str, str]:
 _BY_NAME = {name: row.name for row in LANGUAGES for name in (row.name, *row.aliases.split())}
 _BY_KEY = _by_key(LANGUAGES)
 CODE = frozenset(row.name for row in LANGUAGES if row.is_code)
+JUPYTER = "jupyter"
+ALL_CODE = "code"  # For --lang: every language of CODE, and notebooks.
 DOTTED_FILE_NAMES = tuple(key for key in _BY_KEY if "." in key[1:])
 
 
@@ -131,8 +133,8 @@ def parse(words: Iterable[str]) -> tuple[str, ...]:
             if extension == "." or key_of(extension) != extension:
                 raise UsageError(f'--lang cannot be "{word}". Give the last extension alone, such as ".ts".')
             chosen.add(extension)
-        elif named(word):
-            chosen.add(str(named(word)))
+        elif named(word) or word == ALL_CODE:
+            chosen.add(named(word) or word)
         elif word:
             raise UsageError(
                 f'--lang does not know "{word}". {suggest(word, _BY_NAME)} For a file extension, write ".{word}".'
@@ -144,9 +146,12 @@ class Selection:
     """What parsed `--lang` values select. With none, that is everything."""
 
     def __init__(self, chosen: tuple[str, ...]) -> None:
+        if ALL_CODE in chosen:
+            chosen = (*chosen, *sorted(CODE), JUPYTER)
         own = _by_key(row for row in LANGUAGES if row.name in chosen)
         self.chosen = chosen
-        self.keys = frozenset(own) | {word for word in chosen if word.startswith(".")}
+        self.extensions = [word for word in chosen if word.startswith(".")]
+        self.keys = frozenset([*own, *self.extensions])
         self.languages = _BY_KEY | own  # With --lang cpp, a .h file is C++.
 
     def wants(self, path: str) -> bool:
@@ -161,7 +166,6 @@ class Selection:
         language = known or (self.language(path) if path else None)
         if not self.chosen or (path is None and spelled is None) or language in self.chosen:
             return language, True
-        extensions = [word for word in self.chosen if word.startswith(".")]
         if path is None:
-            return language, known is not None and known in map(of_path, extensions)
-        return language, key_of(path) in extensions
+            return language, known is not None and known in map(of_path, self.extensions)
+        return language, key_of(path) in self.extensions

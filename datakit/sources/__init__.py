@@ -1,9 +1,9 @@
-"""Files, tables and hub datasets in; batches of documents out.
+"""Files, tables and hub datasets in; batches of documents out. `corpus.Corpus` is the way in.
 
-An *input* is one file of a source. A *scan* looks through inputs once and finds their *extents*: stretches that any
-worker can read alone. A *portion* is the extents and whole files of one task. `corpus.py` is the way in. From there:
-
-1. `discovery` turns each argument into inputs, with `folders`, `walking`, `layouts`, `splits`, `hub` and `choosing`.
-2. `scanning` finds their extents with the readers in `formats`, and `where` tests their rows.
-3. `extents` divides those among tasks, and reads a task's as batches, which `tables` and `batches` put together.
+1. `discovery` turns each SOURCE argument into *inputs*, one for each file. `walking` lists a folder, `layouts` says
+   whether it holds code or data, and `folders` adds what `git` and `licenses` know of each file.
+2. `scanning` looks through each table or archive once, with its reader in `formats`, and finds its *extents*: the
+   stretches that a worker can read alone.
+3. `portions` divides the files and extents among tasks, and reads a task's share. `batches` makes documents of files,
+   and `tables` makes them of rows, by the roles that `columns` gives to a table's columns.
 """

@@ -1,106 +1,404 @@
-"""Which columns of a table hold the text, and what is known about it."""
+"""The roles of a table's columns: its text, its labels such as the path, and its *side columns*.
 
-from collections.abc import Iterable, Mapping
+Side columns are those that --where tests, and the others, which `clean` keeps. A reader adds them to its batches under
+a prefix, with whatever types each batch has. The scan collects those types, `unify` finds one schema for the run, and
+`conform` brings each batch to it.
+"""
+
+import contextlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from datakit.chats import layouts
+import pyarrow as pa
+
+from datakit.chats import columns as chat_columns
+from datakit.documents import ATTRIBUTES, SCHEMA
 from datakit.errors import DatakitError
-from datakit.sources import partitions
-from datakit.sources.inputs import Input
-from datakit.sources.notes import note
+from datakit.sources.batches import strings
+from datakit.sources.formats import TABLES, reader_of
+from datakit.sources.inputs import Damaged, Input, collecting_notes, valid_name
 from datakit.sources.settings import SourceSettings
+from datakit.sources.streams import encode
 
-TEXT = ("content", "text", "code")
-LABELS = {
-    "path": (
-        "path",
-        "file_path",
-        "filepath",
-        "max_stars_repo_path",
-        "func_path_in_repository",
-        "file_name",
-        "filename",
-    ),
-    "repository": ("repository", "repo_name", "repo", "max_stars_repo_name", "repository_name", "repo_id"),
-    "language": ("language", "lang", "programming_language"),
+TEXT_NAMES = ("content", "text", "code")
+LABEL_NAMES = {
+    "path": "path file_path filepath max_stars_repo_path func_path_in_repository file_name filename",
+    "repository": "repository repo_name repo max_stars_repo_name repository_name repo_path repo_id",
+    "language": "language lang programming_language",
+    "commit": "commit commit_id commit_hash commit_sha revision_id max_stars_repo_head_hexsha",
+    "license": "license licence licenses licences detected_licenses max_stars_repo_licenses",
 }
+TESTED = "tested:"
+OTHER = "other:"
+SIDE = (TESTED, OTHER)
+
+_STRING = pa.large_string()
 _MOST_LISTED = 30
+_FEWEST_SAMPLED = 8  # Records, for the columns of a table that has no schema.
+_MOST_SAMPLED = 1000
+_MOST_SEARCHED = 20_000  # Records, for a column that a flag names.
+_MOST_FIELDS = 500  # A side column with more nested fields, or deeper ones, is kept as JSON text.
+_DEEPEST = 24
+_INTEGER = r"-?(0|[1-9]\d{0,17})"
+_DECIMALS = {
+    TESTED: r"-?\d{0,15}\.\d+([eE][-+]?\d+)?",
+    OTHER: r"-?(0|[1-9]\d{0,14})\.(0|\d{0,16}[1-9])",  # What is kept must not change: 1.10 may be a version.
+}
 
 
 class NoColumn(DatakitError):
     """A table has no column of text."""
 
 
-class Columns(NamedTuple):
-    """Names as the table spells them."""
+class ColumnRoles(NamedTuple):
+    """Names as the table spells them. If each row holds a list of files, they are the names after `flat_name`."""
 
     text: str
-    labels: dict[str, str]  # The table's name for each of LABELS that it has.
+    labels: dict[str, str]  # The table's name for each of LABEL_NAMES that it has.
     chat: tuple[str, ...] = ()  # All that a chat is made of. `text` is the first.
-    extras: Mapping[str, str] = MappingProxyType({})  # By their names in a batch. See extras.py.
+    files: str | None = None  # The column that holds the list of files,
+    file_fields: tuple[str, ...] = ()  # and the fields of each file.
+    side: Mapping[str, str] = MappingProxyType({})  # By their names in a batch.
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([self.text, *self.labels.values(), *self.chat, *self.extras.values()]))
+        return list(dict.fromkeys([self.text, *self.labels.values(), *self.chat, *self.side.values()]))
+
+    def flat_name(self, column: str) -> str:
+        """The name of a row's own column among the fields of its files, which may have one of the same name."""
+        return f"repository_{column}" if column in self.file_fields else column
 
 
 def _folded(name: str) -> str:
     return name.strip().lower().replace(" ", "_").replace("-", "_")
 
 
-def _first(names: list[str], usual: Iterable[str]) -> str | None:
+def _first(names: Sequence[str], usual: Iterable[str]) -> str | None:
     """The first of the usual names that the table has, as it spells it."""
     spelled = {_folded(name): name for name in reversed(names)} | {name: name for name in names}
     return next((spelled[name] for name in usual if name in spelled), None)
 
 
-def labels_among(names: list[str]) -> dict[str, str]:
-    found = {label: _first(names, usual) for label, usual in LABELS.items()}
+def labels_among(names: Sequence[str]) -> dict[str, str]:
+    found = {label: _first(names, usual.split()) for label, usual in LABEL_NAMES.items()}
     return {label: name for label, name in found.items() if name}
 
 
-def find(names: Iterable[str], settings: SourceSettings) -> Columns | None:
+def find(names: Iterable[str], settings: SourceSettings) -> ColumnRoles | None:
+    """The roles in a table with a document in each row."""
     names = list(names)
     chat: tuple[str, ...] = ()
     if settings.chat:
-        chat = tuple(layouts.find_columns(names, settings.column))
+        chat = tuple(chat_columns.find_columns(names, settings.column, settings.template_columns))
         text = chat[0] if chat else None
     else:
-        text = _first(names, TEXT if settings.column is None else [settings.column, _folded(settings.column)])
+        text = _first(names, TEXT_NAMES if settings.column is None else [settings.column, _folded(settings.column)])
     if text is None:
         return None
-    return Columns(text, {label: name for label, name in labels_among(names).items() if name != text}, chat)
+    return ColumnRoles(text, labels_among([name for name in names if name != text]), chat)
 
 
-def choose(input: Input, names: Iterable[str], settings: SourceSettings) -> Columns:
-    names = list(names)
-    chosen = find(names, settings)
-    if chosen is None:
-        raise NoColumn(f"{input.name}: {missing(names, settings)}")
-    if names.count(chosen.text) > 1:
-        raise NoColumn(f'{input.name}: several columns are named "{chosen.text}". Rename all but one.')
-    if settings.lang and not {"language", "path"} & labels_among([*names, *partitions.of(input)]).keys():
-        note(
-            f"--lang cannot select in a table with no language or path column (found: {listed(names)}). It is all read."
+def _find_files(names: list[str], lists: Mapping[str, list[str]], settings: SourceSettings) -> ColumnRoles | None:
+    """The roles in a table with a repository in each row. `lists` has the fields of each column of lists of objects."""
+    flat = find(names, settings)
+    if settings.chat or (flat and flat.text not in lists):
+        return None
+    for column in [flat.text] if flat else lists:
+        fields = lists[column]
+        file = find(fields, SourceSettings() if flat else settings)
+        if file and ("path" in file.labels or _folded(column).endswith("files")):  # A chat's messages are no files.
+            roles = file._replace(files=column, file_fields=tuple(fields))
+            own = [roles.flat_name(name) for name in names if name != column]
+            shared = labels_among(own)
+            labels = {label: shared[label] for label in ("commit", "license") if label in shared}
+            repository = _first(own, ("repo_path", "full_name")) or shared.get("repository") or _first(own, ["name"])
+            return roles._replace(labels=labels | ({"repository": repository} if repository else {}) | file.labels)
+    return None
+
+
+def _choose(input: Input, names: list[str], lists: Mapping[str, list[str]], settings: SourceSettings) -> ColumnRoles:
+    roles = _find_files(names, lists, settings) or find(names, settings)
+    if roles is None:
+        header = " If its first line is no header, add one." if input.format == "csv" else ""
+        raise NoColumn(f"{input.name}: {missing(names, settings)}{header}")
+    check_unique(input, roles, names)
+    return roles
+
+
+def check_unique(input: Input, roles: ColumnRoles, names: list[str]) -> None:
+    if names.count(roles.text) > 1:
+        raise NoColumn(f'{input.name}: several columns are named "{roles.text}". Rename all but one.')
+
+
+def of_schema(input: Input, schema: pa.Schema, settings: SourceSettings) -> ColumnRoles:
+    """A label whose type does not fit is left out."""
+    lists = {field.name: _item_type(field.type) for field in schema}
+    fields = {name: [field.name for field in kind] for name, kind in lists.items() if pa.types.is_struct(kind)}
+    roles = _choose(input, schema.names, fields, settings)
+    flat = flat_schema(schema, roles)
+    types = {field.name: field.type for field in flat}
+    if not settings.chat and not _is_text(types[roles.text]) and not isinstance(types[roles.text], pa.JsonType):
+        raise NoColumn(
+            f'{input.name}: column "{roles.text}" holds {types[roles.text]}, not text '
+            f"(found: {listed(flat.names)}). Choose another with --column, or read chats with --chat."
         )
-    return chosen
+    unique = [name for name, count in Counter(flat.names).items() if count == 1]
+    labels = {
+        label: name
+        for label, name in roles.labels.items()
+        if name in unique and (_is_text(types[name]) or (label == "license" and _is_text(_item_type(types[name]))))
+    }
+    roles = roles._replace(labels=labels)
+    return roles._replace(side=side_names(input, roles, settings, unique))
+
+
+def flat_schema(schema: pa.Schema, roles: ColumnRoles) -> pa.Schema:
+    """The columns as if each file had a row of its own."""
+    if roles.files is None:
+        return schema
+    shared = [field.with_name(roles.flat_name(field.name)) for field in schema if field.name != roles.files]
+    return pa.schema([*shared, *schema.field(roles.files).type.value_type])
+
+
+def _item_type(kind: pa.DataType) -> pa.DataType:
+    """The type of a list's items. For any other type, one that is neither text nor an object."""
+    return kind.value_type if pa.types.is_list(kind) or pa.types.is_large_list(kind) else pa.bool_()
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary", "null")
+
+
+def _first_records(input: Input, settings: SourceSettings, count: int) -> Iterator[dict[str, Any]]:
+    """Damage is left for the scan to report."""
+    with contextlib.suppress(Damaged):
+        for _, _, record in itertools.islice(reader_of(input).records(input, settings), count):
+            yield record if isinstance(record, dict) else {}
+
+
+def of_input(input: Input, settings: SourceSettings) -> ColumnRoles:
+    """A table that has no schema has the columns of its first few records."""
+    if hasattr(reader_of(input), "schema"):
+        return of_schema(input, reader_of(input).schema(input), settings)
+    names: dict[str, None] = {}
+    lists: dict[str, list[str]] = {}
+    with collecting_notes():
+        for count, record in enumerate(_first_records(input, settings, _MOST_SAMPLED), 1):
+            names |= dict.fromkeys(record)
+            for name, value in record.items():
+                if is_list(value) and len(value) and isinstance(value[0], dict):
+                    fields = (field for item in itertools.islice(value, _FEWEST_SAMPLED) for field in _keys(item))
+                    lists[name] = list(dict.fromkeys([*lists.get(name, ()), *fields]))
+            if (lists and _find_files(list(names), lists, settings)) or (
+                count >= _FEWEST_SAMPLED and find(names, settings)
+            ):
+                break
+    usual = settings.column or ("messages" if settings.chat else "content")
+    roles = _choose(input, list(names or [usual]), lists, settings)
+    # A label that first appears later is still read, under its plain name.
+    late = {label: label for label in LABEL_NAMES if label not in roles.names}
+    return roles._replace(labels=late | roles.labels)
+
+
+def _keys(value: Any) -> Iterable[str]:
+    return value if isinstance(value, dict) else ()
+
+
+def is_list(value: Any) -> bool:
+    return type(value) is list or (type(value) not in (str, dict) and isinstance(value, Sequence))
+
+
+def search(input: Input, settings: SourceSettings, records: int = _MOST_SEARCHED) -> Iterator[pa.Field]:
+    """A table's columns and partitions, for as long as the caller looks. A type that only the scan can tell is null."""
+    yield from (pa.field(name, pa.null()) for name in partitions(input))
+    roles = of_input(input, settings)
+    if hasattr(reader_of(input), "schema"):
+        yield from flat_schema(reader_of(input).schema(input), roles)
+        return
+    seen: set[str] = set()
+    for record in _first_records(input, settings, records):
+        files = record.get(roles.files or "")
+        fields = [field for file in files for field in _keys(file)] if roles.files and is_list(files) else []
+        for name in [*map(roles.flat_name, record), *fields]:
+            if name not in seen:
+                seen.add(name)
+                yield pa.field(encode(name)[0].decode(), pa.null())
 
 
 def listed(names: Iterable[str]) -> str:
-    shown = [name[:40] for name in names]
-    if len(shown) > _MOST_LISTED:
-        shown[_MOST_LISTED:] = ["..."]
+    shown = [name[:40] for name in itertools.islice(names, _MOST_LISTED + 1)]
+    shown[_MOST_LISTED:] = ["..."] if len(shown) > _MOST_LISTED else []
     return ", ".join(shown) or "none"
 
 
 def missing(names: Iterable[str], settings: SourceSettings, wanted: str | None = None) -> str:
     names = list(names)
     wanted = wanted or settings.column
-    usual = layouts.USUAL_COLUMNS if settings.chat else '"content", "text" or "code"'
-    if wanted:
-        usual = f'"{wanted}"'
+    usual = chat_columns.USUAL_COLUMNS if settings.chat else '"content", "text" or "code"'
     way_out = "Choose one with --column"
-    if not settings.chat and layouts.find_columns(names, None):
+    if not settings.chat and chat_columns.find_columns(names, None):
         way_out += ", or read chats with `datakit tokenize --chat`"
-    return f"no column {usual} (found: {listed(names)}). {way_out}."
+    looked_for = f'"{wanted}"' if wanted else usual
+    return f"no column {looked_for} (found: {listed(names)}). {way_out}."
+
+
+def partitions(input: Input) -> dict[str, str | None]:
+    """The columns and values in the folders right above a table, as Hive writes them: `language=Java/`."""
+    found: dict[str, str | None] = {}
+    for folder in reversed(valid_name(input.location).split("/")[:-1] if input.format in TABLES else []):
+        name, equals, value = folder.partition("=")
+        if not (name and equals):
+            break
+        found = {unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)} | found
+    return found
+
+
+def side_names(input: Input, roles: ColumnRoles, settings: SourceSettings, names: Sequence[str]) -> dict[str, str]:
+    """Of a table's columns, those that the run asks for, by their names in a batch."""
+    found = {TESTED + name: name for name in input.tested if name in names}
+    # Our language, commit and license may not be the table's values as they stand, so those are kept beside them.
+    verbatim = ("path", "repository") if input.source_prefix is None else tuple(LABEL_NAMES)
+    used = {roles.text, "", *(label for label in verbatim if roles.labels.get(label) == label)}
+    if settings.chat:
+        used.update(chat_columns.merged_columns(names, settings.column, settings.template_columns))
+    if input.source_prefix is not None and "source" in names:
+        found["source"] = "source"
+        used.add("source")
+    if input.keeps_others:
+        found |= {OTHER + name: name for name in names if name not in used}
+    return found
+
+
+def from_values(values: list[Any]) -> pa.Array:
+    """Python values as a column. Where they have no common type, each is JSON text."""
+    kinds = set(map(type, values)) - {type(None)}
+    if not kinds:
+        return pa.nulls(len(values))
+    if kinds != {str} and not (bool in kinds and len(kinds) > 1):
+        with contextlib.suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError, RecursionError):
+            if kinds.isdisjoint((dict, list)) or not _is_unwieldy(pa.infer_type(values)):
+                return pa.array(values)
+    return _as_text(values)
+
+
+def _is_unwieldy(kind: pa.DataType) -> bool:
+    """Objects whose keys vary by row would take a field for each key, and so quadratic time and memory."""
+    level = [kind]
+    fields = 0
+    for _ in range(_DEEPEST):
+        level = [each.field(index).type for each in level for index in range(each.num_fields)]
+        fields += len(level)
+    return bool(level) or fields > _MOST_FIELDS
+
+
+def _as_text(values: list[Any]) -> pa.Array:
+    def text(value: Any) -> str | None:
+        return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+    return strings([text(value) for value in values])
+
+
+def from_records(records: list[dict[str, Any]]) -> dict[str, pa.Array]:
+    """The side values of a batch's records as columns. Of very many keys, the rare ones share one column of JSON."""
+    counts = Counter(itertools.chain.from_iterable(records))
+    rare = set()
+    if len(counts) > _MOST_FIELDS:
+        rare = {name for name, count in counts.items() if name.startswith(OTHER) and count * 100 < len(records)}
+    values = {name: [record.get(name) for record in records] for name in counts if name not in rare}
+    arrays = {encode(name)[0].decode(): from_values(own) for name, own in values.items()}
+    if rare:
+        rests = [{key.removeprefix(OTHER): record[key] for key in record if key in rare} for record in records]
+        arrays[OTHER + "other_keys"] = _as_text([rest or None for rest in rests])
+    return arrays
+
+
+def side_types(batch: pa.RecordBatch, is_all_text: bool) -> pa.Schema:
+    """Where every value `is_all_text`, as in CSV, a column has the type that all its values spell."""
+    names = [name for name in batch.schema.names if name.startswith(SIDE)]
+    return pa.schema([(name, _spelled_type(name, batch[name]) if is_all_text else batch[name].type) for name in names])
+
+
+def _spelled_type(name: str, texts: pa.Array) -> pa.DataType:
+    import pyarrow.compute as pc
+
+    if texts.null_count == len(texts):
+        return pa.null()
+    decimal = _DECIMALS[TESTED if name.startswith(TESTED) else OTHER]
+    patterns = {pa.int64(): _INTEGER, pa.float64(): f"{_INTEGER}|{decimal}", pa.bool_(): "(?i)true|false"}
+    for kind, pattern in patterns.items():
+        if pc.all(pc.match_substring_regex(texts, f"^({pattern})$")).as_py():
+            return kind
+    return _STRING
+
+
+def partition_types(inputs: Sequence[Input]) -> pa.Schema:
+    values: dict[str, list[str | None]] = {}
+    for input in inputs:
+        for name, value in _side_partitions(input).items():
+            values.setdefault(name, []).append(value)
+    return pa.schema([(name, _spelled_type(name, strings(texts))) for name, texts in values.items()])
+
+
+def _side_partitions(input: Input) -> dict[str, str | None]:
+    values = partitions(input) if input.tested or input.keeps_others else {}
+    found = {TESTED + name: values[name] for name in input.tested if name in values}
+    return found | {OTHER + name: value for name, value in values.items() if input.keeps_others}
+
+
+def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """Types that hold the values of them all. Where there is none, it is text."""
+    types: dict[str, pa.DataType] = {}
+    for field in itertools.chain.from_iterable(schemas):
+        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        if types.setdefault(field.name, kind) != kind:
+            try:
+                both = [pa.schema({"value": each}) for each in (types[field.name], kind)]
+                kind = pa.unify_schemas(both, promote_options="permissive").field(0).type
+            except pa.ArrowException:
+                kind = _STRING
+            types[field.name] = _STRING if _is_unwieldy(kind) else kind
+    return pa.schema(types)
+
+
+def public_fields(types: pa.Schema, prefix: str) -> dict[str, pa.Field]:
+    """The side columns of one kind: for each one's name in a batch, its field as users see it."""
+    own = {field.name.removeprefix(prefix): field for field in types if field.name.startswith(prefix)}
+    reserved = {*SCHEMA.names, *ATTRIBUTES} if prefix == OTHER else set()
+    fields = {}
+    for name, field in own.items():
+        if name in reserved:
+            while name in reserved or name in own:
+                name = f"input_{name}"
+        has_empty_struct = "struct<>" in str(field.type)  # Parquet cannot store one.
+        fields[field.name] = pa.field(name, _STRING if has_empty_struct else field.type)
+    return fields
+
+
+def conform(batch: pa.RecordBatch, input: Input, fields: Mapping[str, pa.Field]) -> dict[str, pa.Array]:
+    """The batch's column for each field. One that it lacks is its file's partition, or else null."""
+    partition = _side_partitions(input)
+    present = set(batch.schema.names)
+    arrays = {}
+    for name, field in fields.items():
+        array = batch[name] if name in present else strings([partition.get(name)] * len(batch))
+        arrays[field.name] = _converted(array, field.type)
+    return arrays
+
+
+def _converted(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if array.type == kind:
+        return array
+    if array.null_count == len(array):
+        return pa.nulls(len(array), kind)
+    if kind == _STRING and pa.types.is_nested(array.type):
+        return _as_text(array.to_pylist())
+    try:
+        return array.cast(kind, safe=not pa.types.is_floating(kind))
+    except pa.ArrowException:  # Arrow does not cast every struct to a wider one.
+        return _as_text(array.to_pylist()) if kind == _STRING else pa.array(array.to_pylist(), kind)

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -13,19 +13,41 @@ from msgspec.structs import replace
 
 from datakit import documents, storage
 from datakit.errors import DatakitError, UsageError
-from datakit.runtime.run import NothingToKeep, Run
-from datakit.runtime.tasks import Task
+from datakit.runtime.run import Run
+from datakit.runtime.tasks import NothingToKeep
 from datakit.shards.manifest import InputEntry, Shard
-from datakit.sources import columns, extents, extras, in_memory, notes, partitions, scanning, streams
-from datakit.sources.arguments import Paths, described, path_list, source_list
+from datakit.sources import columns, formats, scanning, streams
+from datakit.sources.arguments import Paths, SavedTables, described, path_list, source_list
 from datakit.sources.discovery import discover
-from datakit.sources.formats import TABLES, reader_of
-from datakit.sources.inputs import FILE, Extent, Input
-from datakit.sources.portions import VALIDATION, Portion, SourcePortion
+from datakit.sources.formats import TABLES
+from datakit.sources.inputs import (
+    FILE,
+    HUB_CACHED,
+    HUB_STREAMED,
+    MOST_NOTES,
+    TRAIN,
+    VALIDATION,
+    BadDocument,
+    Damaged,
+    Input,
+    collecting_notes,
+    note,
+    stat,
+)
+from datakit.sources.portions import Portion, SourcePortion, divide
 from datakit.sources.settings import ReadingSettings, SourceSettings
-from datakit.sources.splits import TRAIN
 
-__all__ = ["VALIDATION", "Corpus", "Paths", "Portion", "SourcePortion", "path_list", "source_list"]
+__all__ = [
+    "TRAIN",
+    "VALIDATION",
+    "Corpus",
+    "Paths",
+    "Portion",
+    "SourcePortion",
+    "iter_records",
+    "path_list",
+    "source_list",
+]
 
 _SMALLEST_TASK = 8 << 20
 _LARGEST_TASK = 128 << 20
@@ -36,6 +58,7 @@ class Corpus:
     """The files of the sources. Making one checks them, and writes nothing in `out`.
 
     With `other_columns`, every batch has those of the tables too: `schema` and `notes` are whole after `portions`.
+    With `as_in_0_1`, it has the files that release 0.1 read, so that `verify` can check that release's outputs.
     """
 
     def __init__(
@@ -50,17 +73,18 @@ class Corpus:
         self._given = source_list(sources) or ["."]
         self._source = source
         self._settings = settings
-        self._where = _start_where(source)
-        self._saved = in_memory.Saved(self._given)
+        self._saved = SavedTables(self._given, source.limit)
         self.schema = documents.SCHEMA
         self.notes: list[str] = []
-        with notes.collecting() as noted:
-            self._inputs = discover(self._saved.paths, source, out)
-            self._check_flags()
-        self._keep_notes(noted)
+        with self._keeping_notes():
+            self._inputs = discover(self._saved.paths, source, out, as_in_0_1)
+            self._tables = [input for input in self._inputs if input.format in TABLES]
+            self._check_valid_by()
+            if source.where:
+                self._check_where(source.where)
         _check_outside(self._inputs, out)
-        if other_columns:
-            self._change_tables(keeps_others=True)
+        for table in self._tables:
+            table.keeps_others = other_columns
         self.splits = list(dict.fromkeys(input.split for input in self._inputs))
         if settings.valid_fraction:
             if VALIDATION in self.splits or TRAIN not in self.splits:
@@ -72,39 +96,56 @@ class Corpus:
 
     @functools.cached_property
     def stamps(self) -> dict[str, str]:
-        """What tells the inputs from others. A run needs it last before it writes, so --where is checked only now."""
-        self._check_where()
-        return {input.name: f"{input.split}:{input.size}:{self._saved.stamp(input)}" for input in self._inputs}
+        """For each input, all that its documents depend on. If one changes, the output is no longer up to date."""
+        stamps = {}
+        for input in self._inputs:
+            stamps[input.name] = f"{input.split}:{input.size}:{self._saved.stamp(input)}"
+            labels = (input.commit, input.license, input.vendored, input.generated)
+            if labels != (None, None, None, None):
+                stamps[input.name] += f":{labels}"
+        return stamps
 
-    @property
-    def _tables(self) -> list[Input]:
-        return [input for input in self._inputs if input.format in TABLES]
-
-    def _change_tables(self, **changes: Any) -> None:
-        self._inputs = [replace(input, **changes) if input.format in TABLES else input for input in self._inputs]
-
-    def _check_flags(self) -> None:
-        if self._where and not self._tables:
+    def _check_valid_by(self) -> None:
+        label = self._settings.valid_by
+        if label == "repository" and not self._tables and len({input.repository for input in self._inputs}) == 1:
             raise UsageError(
-                "--where chooses rows of tables, and no source is one. For files, use --lang or --exclude."
+                "--valid-by repository needs several repositories for --valid-fraction to choose from, and the sources "
+                "are one. Use --valid-by path."
             )
-        if self._where and len(self._tables) < len(self._inputs):
-            notes.note("--where has no say over the sources that are not tables. They are read whole.")
-        valid_by = self._settings.valid_by
-        if valid_by in columns.LABELS and self._tables:
-            _check_label(self._tables[0], valid_by, self._source)
-        if valid_by == "repository" and not self._tables and len({input.repository for input in self._inputs}) == 1:
-            notes.note("--valid-by repository: the sources are one repository, so one split gets every file.")
+        if label not in ("path", "repository") or not self._tables:
+            return
+        table = replace(self._tables[0], location=self._tables[0].location.replace(HUB_CACHED, HUB_STREAMED))
+        names = []
+        with contextlib.suppress(Damaged):
+            if label == "repository" and columns.of_input(table, self._source).files:
+                return
+            for field in columns.search(table, self._source):
+                names.append(field.name)
+                if label in columns.labels_among([field.name]):
+                    return
+            raise DatakitError(
+                f"{table.name}: no column of each row's {label} (found: {columns.listed(names)}). "
+                f'Name one "{label}", or leave out --valid-by.'
+            )
 
-    def _check_where(self) -> None:
-        if self._where and not any(input.tested for input in self._inputs):
-            self._change_tables(tested=self._where.check(self._tables, self._source))
+    def _check_where(self, condition: str) -> None:
+        from datakit.sources import where
 
-    def _keep_notes(self, noted: list[str]) -> None:
+        names = where.check(condition, self._tables, self._source)
+        tested = self._inputs if set(names).issubset(where.OWN_COLUMNS) else self._tables
+        for input in tested:
+            input.tested = names
+        if len(tested) < len(self._inputs):
+            note("--where names columns that only the tables have. The sources that are not tables are read whole.")
+
+    @contextlib.contextmanager
+    def _keeping_notes(self) -> Iterator[None]:
+        with collecting_notes() as noted:
+            yield
         for message in noted:
-            if len(self.notes) == notes.MOST_NOTES:
-                message = "There is more to say of the sources than these notes do."
-            if len(self.notes) <= notes.MOST_NOTES and message not in self.notes:
+            if len(self.notes) == MOST_NOTES:
+                message = "There are more notes about the sources than these."
+            if len(self.notes) <= MOST_NOTES and message not in self.notes:
                 logging.getLogger("datakit").warning("%s", message)
                 self.notes.append(message)
 
@@ -115,46 +156,28 @@ class Corpus:
 
     def portions(self, run: Run, name: str = "") -> list[SourcePortion]:
         """Scan the inputs, and divide them into tasks. Each further corpus of a run needs a `name`."""
-        self._check_where()
         if run.settings.executor != "local":
-            self._inputs = self._saved.shared(self._inputs, run.scratch("tables"))
-        found, extra_types = self._scan(run, name)
-        others = extras.named(extra_types, extras.OTHER)
+            self._saved.share(self._inputs, run.scratch("tables"))
+        with self._keeping_notes():
+            found, side_types = scanning.scan_all(run, name, self._inputs, self._source)
+        others = columns.public_fields(side_types, columns.OTHER)
+        tested = columns.public_fields(side_types, columns.TESTED)
         self.schema = pa.schema([*documents.SCHEMA, *others.values()])
-        inputs = [replace(input, tested=()) if input.tested else input for input in self._inputs]
+        inputs = [input for input in self._inputs if input.name in found]
         target = self._settings.task_bytes or _SMALLEST_TASK
-        tasks = list(extents.divide(inputs, found, self._source, target))
+        tasks = list(divide(inputs, found, self._source, target))
         even_share = sum(size for _, size in tasks) // _ENOUGH_TASKS
         if not self._settings.task_bytes and even_share > 2 * target:
-            tasks = list(extents.divide(inputs, found, self._source, min(even_share, _LARGEST_TASK)))
+            tasks = list(divide(inputs, found, self._source, min(even_share, _LARGEST_TASK)))
         numbers: Counter[str] = Counter()
         portions = []
         for contents, size in tasks:
             split = contents[0][0].split
-            portions.append(SourcePortion(split, numbers[split], size, contents, self._source, self._settings, others))
+            portions.append(
+                SourcePortion(split, numbers[split], size, contents, self._source, self._settings, others, tested)
+            )
             numbers[split] += 1
         return portions
-
-    def _scan(self, run: Run, name: str) -> tuple[dict[str, list[Extent]], pa.Schema]:
-        """Each input's extents, and the types of the tables' extra columns."""
-        planned = scanning.plan_scans(self._inputs)
-        largest = scanning.largest_in_place(self._inputs)
-        spools = [run.scratch(f"spool{name}", f"{number}.arrows") for number in range(len(planned))]
-        tasks = [
-            Task(scanning.scan, (ranges, self._source, largest, spool), sum(len(part) for _, part in ranges))
-            for ranges, spool in zip(planned, spools, strict=True)
-        ]
-        scans = run.stage(f"scan{name}", tasks, cheap_to_redo=True)
-        scanned_types = [pa.ipc.read_schema(pa.py_buffer(scanned.extra_types)) for scanned in scans]
-        extra_types = extras.unify([*scanned_types, extras.partition_types(self._inputs)])
-        found: dict[str, list[Extent]] = {}
-        for ranges, spool, scanned in zip(planned, spools, scans, strict=True):
-            for position, (input, _) in enumerate(ranges):
-                if self._where and input.tested:
-                    scanned.extents[position] = self._where.judge(input, scanned.extents[position], spool, extra_types)
-            scanning.by_input(ranges, scanned, spool, found)
-            self._keep_notes(scanned.notes)
-        return found, extra_types
 
     def check_found(self, counts: dict[str, Any]) -> None:
         """A table can turn out to hold nothing that was asked for."""
@@ -167,6 +190,9 @@ class Corpus:
         if counts["documents"]["read"] == sum(unwanted.values()):
             wanted = f" for {' and '.join(flags[reason] for reason in unwanted)}" if unwanted else ""
             way_out = " and ".join(flags[reason].split()[0] for reason in unwanted) or "the path"
+            if self._source.limit:
+                wanted += f" among the first {self._source.limit:,}"
+                way_out += ", or raise --limit"
             sources = ", ".join(given if isinstance(given, str) else described(given) for given in self._given)
             raise NothingToKeep(f"{sources}: no matching document{wanted}. Check {way_out}.")
 
@@ -182,27 +208,6 @@ class Corpus:
         )
 
 
-def _start_where(settings: SourceSettings) -> Any:
-    if settings.where is None:
-        return None
-    from datakit.sources.where import Where
-
-    return Where(settings.where)
-
-
-def _check_label(table: Input, label: str, settings: SourceSettings) -> None:
-    names = list(partitions.of(table))
-    with contextlib.suppress(streams.Damaged):
-        for column in reader_of(table).fields(streams.streamed(table), settings):
-            names.append(column.name)
-            if label in columns.labels_among(names):
-                return
-        raise DatakitError(
-            f"{table.name}: no column of each row's {label} (found: {columns.listed(names)}). "
-            f'Name one "{label}", or leave out --valid-by.'
-        )
-
-
 def _check_outside(inputs: Sequence[Input], out: str) -> None:
     """--overwrite would remove such a table before it is read. Source files are never removed, and are many."""
 
@@ -213,3 +218,34 @@ def _check_outside(inputs: Sequence[Input], out: str) -> None:
     for input in inputs:
         if input.format != FILE and place(input.location).startswith(inside):
             raise UsageError(f"{input.location}: is both an input and inside --out. Choose another --out.")
+
+
+def iter_records(path: str) -> Iterator[dict[str, Any]]:
+    """Each record of one file, with all its columns. A line of a .txt file, or a bare JSON value, is {"text": ...}."""
+    location = storage.normalize(path)
+    try:
+        input = Input(path, location, *stat(location))
+        input.format = formats.format_by_signature(streams.head(input)) or formats.format_of(location)
+        if formats.without_compression(location).lower().endswith(".txt"):
+            yield from _text_lines(input)
+            return
+        if input.format not in TABLES:
+            input.format = "json"
+        for _, line, value in formats.reader_of(input).records(input, SourceSettings(quoting="double")):
+            if isinstance(value, BadDocument):
+                raise DatakitError(f"{path}:{line}: {value.detail}")
+            for record in value if isinstance(value, list) else [value]:
+                yield record if isinstance(record, dict) else {"text": record}
+    except Damaged as damage:
+        raise DatakitError(f"{path}: {damage}") from None
+    except OSError as error:
+        raise DatakitError(f"{path}: {error.strerror or 'cannot be read'}. Check the path.") from None
+
+
+def _text_lines(input: Input) -> Iterator[dict[str, Any]]:
+    with streams.open_text(input) as file:
+        for number, line in enumerate(file, 1):
+            if streams.encode(line)[1]:
+                raise DatakitError(f"{input.name}:{number}: the line is not UTF-8. Save the file as UTF-8.")
+            if line.strip():
+                yield {"text": line.rstrip("\r\n")}

@@ -5,28 +5,39 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from datakit import storage
 from datakit.errors import DatakitError, UsageError, suggest
 from datakit.languages import Selection
-from datakit.shards.names import MANIFEST, TOKENIZER
-from datakit.sources import choosing, folders, formats, hub, partitions, splits, streams, trees
+from datakit.shards.output import RESERVED
+from datakit.sources import columns, folders, formats, git, hub, layouts, streams, walking
 from datakit.sources.formats import ARCHIVES, TABLES, reader_of, without_compression
-from datakit.sources.inputs import FILE, TEXT, Input, valid_name
-from datakit.sources.notes import note
+from datakit.sources.inputs import (
+    FILE,
+    HUB_CACHED,
+    HUB_STREAMED,
+    TEXT,
+    TRAIN,
+    Damaged,
+    Input,
+    collecting_notes,
+    note,
+    parent,
+    some_of,
+    stat,
+    valid_name,
+)
 from datakit.sources.settings import SourceSettings
-from datakit.sources.splits import TRAIN
-from datakit.sources.trees import RemoteTree, Tree
+from datakit.sources.walking import RemoteTree, Tree
+from datakit.wording import counted
 
 _LFS_POINTER_SIZES = range(120, 141)
 _WILDCARD = re.compile(r"[*?\[]")
 
 
-class Source(NamedTuple):
+class _Argument(NamedTuple):
     """One SOURCE argument."""
 
     given: str
@@ -35,7 +46,7 @@ class Source(NamedTuple):
     glob: str = ""
 
 
-def discover(sources: Sequence[str], settings: SourceSettings, out: str) -> list[Input]:
+def discover(sources: Sequence[str], settings: SourceSettings, out: str, as_in_0_1: bool = False) -> list[Input]:
     """One Input for each file of the sources, in their order and then by path. Nothing under `out` is among them."""
     out = out and storage.normalize(out)
     out = out if not out or storage.is_url(out) else os.path.realpath(out)
@@ -44,24 +55,34 @@ def discover(sources: Sequence[str], settings: SourceSettings, out: str) -> list
         raise UsageError("--revision is for hub datasets, and no source is one. Check out that revision instead.")
     if settings.subset and all(source.kind in ("file", "glob") for source in placed):
         raise UsageError("--subset is for hub datasets and their clones, and no source is one. Leave it out.")
+    labels = _told_apart({source.place: 2 if source.kind == "hub" else 1 for source in placed})
     found = []
-    for source, label in zip(placed, _labels(placed), strict=True):
-        with _reaching(source.given):
-            inputs = _inputs(source, label, settings, out)
-        if settings.exclude:
-            inputs = choosing.without_excluded(source.given, inputs, label and label + "/", settings.exclude)
-        found.append(inputs)
+    with collecting_notes() as noted:
+        for source in placed:
+            label = labels[source.place] if len(placed) > 1 or source.kind == "file" else ""
+            with _reaching(source.given):
+                inputs = _inputs(source, label, settings, out, as_in_0_1)
+            found.append(_without_excluded(source, label, inputs, settings.exclude) if settings.exclude else inputs)
     empty = [source.given for source, inputs in zip(placed, found, strict=True) if not inputs]
     wanted = f" for --lang {','.join(settings.lang)}" if settings.lang else ""
     if len(empty) == len(placed):
         way_out = "Check the path" + (", --lang" if settings.lang else "") + (", --exclude" if settings.exclude else "")
-        way_out += " and any .gitignore."
-        raise DatakitError(f"{', '.join(empty)}: no matching file{wanted}. {way_out}")
-    for given in empty:
-        note(f"{given}: no matching file{wanted}.")
+        raise DatakitError(
+            " ".join([f"{', '.join(empty)}: no matching file{wanted}. {way_out} and any .gitignore.", *noted[:2]])
+        )
+    for message in [*noted, *(f"{given}: no matching file{wanted}." for given in empty)]:
+        note(message)
     inputs = _of_splits(found[0] if len(placed) == 1 else _joined(placed, found), settings)
     if settings.changed_since:
-        inputs = choosing.changed_since(inputs, settings.changed_since)
+        inputs = _changed_since(inputs, settings.changed_since)
+    if as_in_0_1:
+        for input in inputs:
+            input.as_in_0_1 = True
+    else:
+        _tell_repositories_apart(inputs)
+    if settings.limit:
+        inputs = _first(inputs, settings.limit)
+    _refuse_versioned_tables(inputs)
     _check(inputs, settings)
     return inputs
 
@@ -80,7 +101,7 @@ def _reaching(source: str) -> Iterator[None]:
         raise DatakitError(f"{source}: cannot be read ({cause}). Check the path, its access and the network.") from None
 
 
-def _place(given: str) -> Source:
+def _place(given: str) -> _Argument:
     if not given:
         raise UsageError("A source is empty. Name a file, a folder, a glob, a URL or a hub dataset.")
     place = storage.normalize(given)
@@ -88,93 +109,130 @@ def _place(given: str) -> Source:
         with _reaching(given), contextlib.suppress(FileNotFoundError):
             if "*" not in place:
                 is_folder = storage.filesystem(place).info(place)["type"] == "directory"
-                return Source(given, "folder" if is_folder else "file", place)
+                return _Argument(given, "folder" if is_folder else "file", place)
     elif os.path.exists(place):
         if not os.path.isdir(place) and not os.path.isfile(place):
             raise DatakitError(f"{given}: a pipe or a device, which cannot be read twice. Save it to a file first.")
-        return Source(given, "folder" if os.path.isdir(place) else "file", os.path.abspath(place))
+        return _Argument(given, "folder" if os.path.isdir(place) else "file", os.path.abspath(place))
     wildcard = _WILDCARD.search(_without_query(place))
     if wildcard:
         cut = place.rfind("/", 0, wildcard.start()) + 1
         start = place[:cut] if storage.is_url(place) else os.path.abspath(place[:cut])
-        return Source(given, "glob", start, place[cut:])
+        return _Argument(given, "glob", start, place[cut:])
     if hub.could_be_name(given):
-        return Source(given, "hub", given)
+        return _Argument(given, "hub", given)
     raise DatakitError(f"{given}: no such file or folder. Check the path.")
 
 
-def _labels(sources: list[Source]) -> list[str]:
-    """What tells each source from the others: its last name, with as many folders before it as it takes."""
-    names = {source.place: _without_query(source.place).strip("/").split("/") for source in sources}
-    depths = dict.fromkeys(names, 1) | {source.place: 2 for source in sources if source.kind == "hub"}
+def _told_apart(depths: Mapping[str, int]) -> dict[str, str]:
+    """A name for each place: its last few names, and as many folders before them as make it unique."""
+    names = {place: _without_query(place).strip("/").split("/") for place in depths}
     while True:
-        labels = {place: "/".join(names[place][-depth:]) for place, depth in depths.items()}
+        labels = {place: valid_name("/".join(names[place][-depth:])) for place, depth in depths.items()}
         counts = collections.Counter(labels.values())
         shared = [place for place, label in labels.items() if counts[label] > 1 and depths[place] < len(names[place])]
         if not shared:
-            break
-        depths |= {place: depths[place] + 1 for place in shared}
-    return [valid_name(labels[source.place]) if len(sources) > 1 or source.kind == "file" else "" for source in sources]
+            return labels
+        depths = {**depths, **{place: depths[place] + 1 for place in shared}}
+
+
+def _tell_repositories_apart(inputs: list[Input]) -> None:
+    """shop/api and bank/api are two repositories."""
+    names = {input.top: input.repository for input in inputs if input.top and input.repository}
+    if len(set(names.values())) < len(names):
+        labels = _told_apart({top: name.count("/") + 1 for top, name in names.items()})
+        for input in inputs:
+            input.repository = labels.get(input.top, input.repository)
 
 
 def _without_query(place: str) -> str:
     return place.partition("?")[0] if place.startswith(("http://", "https://")) else place
 
 
-def _inputs(source: Source, label: str, settings: SourceSettings, out: str) -> list[Input]:
+def _inputs(source: _Argument, label: str, settings: SourceSettings, out: str, as_in_0_1: bool) -> list[Input]:
     prefix = label and label + "/"
     if source.kind == "file":
-        return _file(source.place, label, settings)
+        return _of_file(source.place, label, settings)
     if source.kind == "hub":
-        return _of_hub(source.place, prefix, settings, out)
-    tree = RemoteTree(source.place) if storage.is_url(source.place) else Tree(source.place)
+        return _of_hub(source.place, prefix, settings)
+    tree = (RemoteTree if storage.is_url(source.place) else Tree)(source.place, out, as_in_0_1)
     if source.kind == "glob":
-        inputs = folders.of_glob(tree, source.glob, prefix, settings, out)
+        inputs = folders.of_glob(tree, source.glob, prefix, settings)
     else:
-        inputs = folders.of_folder(tree, prefix, settings, out)
-    return partitions.in_language_folders(source.given, inputs, settings.lang) if storage.is_url(tree.root) else inputs
+        inputs = folders.of_folder(tree, prefix, settings)
+    if not storage.is_url(tree.root):
+        return inputs
+    if source.kind == "glob" and any(input.format in TABLES for input in inputs):
+        layouts.refuse_versioned_table(tree.root, tree.walk(use_ignores=False))
+    return layouts.in_language_folders(source.given, inputs, settings)
 
 
-def _of_hub(name: str, prefix: str, settings: SourceSettings, out: str) -> list[Input]:
+def _of_hub(name: str, prefix: str, settings: SourceSettings) -> list[Input]:
     root, listed = hub.resolve(name, settings)
     tree = RemoteTree(root)
     tree.name = name.rpartition("/")[2]
     if listed is None:
-        inputs = folders.of_folder(tree, prefix, settings, out)
+        inputs = folders.of_folder(tree, prefix, settings)
     else:
         inputs = folders.of_listed(tree, listed, prefix, settings)
-    inputs = partitions.in_language_folders(name, inputs, settings.lang)
+    inputs = layouts.in_language_folders(name, inputs, settings)
     _check(inputs, settings)  # Now, while the files can be looked into without fetching them whole.
-    if settings.streaming:
-        return inputs
-    return [replace(input, location=input.location.replace(hub.STREAMED, hub.CACHED)) for input in inputs]
+    if not settings.streaming and not settings.limit:
+        for input in inputs:
+            input.location = input.location.replace(HUB_STREAMED, HUB_CACHED)
+    return inputs
 
 
-def _file(location: str, name: str, settings: SourceSettings) -> list[Input]:
+def _of_file(location: str, name: str, settings: SourceSettings) -> list[Input]:
     whole_path = _without_query(location)
-    folder = trees.parent(whole_path)
-    top = folder if storage.is_url(location) else Tree(folder).enclosing_repository()
-    path = valid_name(without_compression(whole_path.removeprefix(top)))
+    file_name = whole_path.rpartition("/")[2]
+    plain = valid_name(without_compression(file_name))
+    folder_name = valid_name(parent(whole_path)[:-1].rpartition("/")[2]) or None
+    is_compressed = without_compression(file_name) != file_name
     input = Input(
-        name,
-        location,
-        *trees.stat(location),
-        split=TRAIN,
-        format=formats.format_of(whole_path),
-        path=path,
-        repository=valid_name(top[:-1].rpartition("/")[2]) or None,
-        compressed=without_compression(whole_path) != whole_path,
+        name, location, *stat(location), TRAIN, formats.format_of(file_name), is_compressed, plain, folder_name
     )
     if input.format == FILE:
-        input = replace(input, format=_sniffed(input, settings))
-    if input.format == "zip" and reader_of(input).is_empty(input, settings):
+        input.format = _sniffed(input, settings)
+    if input.format in ARCHIVES:
+        input.top = without_compression(whole_path).rsplit(".", 1)[0] + "/"
+        input.repository = plain.rsplit(".", 1)[0]
+    if input.format == "zip" and reader_of(input).is_empty_zip(input, settings):
         return []
-    return [input] if input.format not in (FILE, TEXT) or Selection(settings.lang).wants(path) else []
+    if input.format not in (FILE, TEXT):
+        return [input]
+    if storage.is_url(location):
+        return [input] if Selection(settings.lang).wants(plain) else []
+    found = folders.of_source_files(Tree(parent(location)), [file_name], "", settings)
+    for own in found:
+        own.name = name
+    return found
+
+
+def _without_excluded(source: _Argument, label: str, inputs: list[Input], patterns: tuple[str, ...]) -> list[Input]:
+    """A pattern may start at the source's folder, at the top of a file's repository, or as the file's name does."""
+    prefix = label and label + "/"
+    starts = [prefix, storage.join(source.given.removeprefix("./"), ""), storage.join(source.place, "")]
+    kept = []
+    excluded = []
+    for input in inputs:
+        path = input.name.removeprefix(prefix)
+        in_repository = input.path not in (None, path) and walking.is_excluded(str(input.path), patterns)
+        if in_repository or walking.is_excluded(path, patterns, starts):
+            excluded.append(input.name)
+        else:
+            kept.append(input)
+    if excluded:
+        note(f"{source.given}: --exclude leaves out {counted(len(excluded), 'file')}: {some_of(excluded)}.")
+    elif inputs and all(input.format == FILE for input in inputs):
+        note(f"{source.given}: --exclude matches none of its files.")
+    return kept
 
 
 def _sniffed(input: Input, settings: SourceSettings) -> str:
     """The format of a file that was named outright, and whose extension says none."""
     head = streams.head(input)
+    formats.refuse_unread_format(_without_query(input.location), head)
     signed = formats.format_by_signature(head)
     if signed:
         return signed
@@ -186,27 +244,26 @@ def _sniffed(input: Input, settings: SourceSettings) -> str:
     return "json" if is_json and "." not in str(input.path).rpartition("/")[2] else FILE
 
 
-def _joined(sources: list[Source], found: list[list[Input]]) -> list[Input]:
+def _joined(sources: list[_Argument], found: list[list[Input]]) -> list[Input]:
     """The inputs of several sources, each file once. Sources named like train.jsonl and valid.jsonl are splits."""
     named = [_split_of(source, inputs) for source, inputs in zip(sources, found, strict=True)]
-    has_tables = any(input.format != FILE for inputs in found for input in inputs)
-    if TRAIN in named or has_tables:
-        given_splits = [split if split and TRAIN in named else TRAIN for split in named]
-        splits.note_guesses([source.given for source in sources], named, given_splits)
+    splits = [TRAIN] * len(sources)
+    if TRAIN in named or all(input.format in TABLES for inputs in found for input in inputs):
+        splits = layouts.settle_splits([source.given.rstrip("/") for source in sources], named)
     joined: dict[str, Input] = {}
     locations = set()
-    real_folder = functools.cache(trees.real_folder)
-    for split, inputs in zip(named, found, strict=True):
+    real_folder = functools.cache(walking.real_folder)
+    for split, inputs in zip(splits, found, strict=True):
         for input in inputs:
-            folder = trees.parent(input.location)
+            folder = parent(input.location)
             location = real_folder(folder) + input.location.removeprefix(folder)
             if location in locations:
                 continue
             locations.add(location)
-            if TRAIN in named and split not in (None, TRAIN):
-                input = replace(input, split=str(split))
+            if split != TRAIN:
+                input.split = split
             while input.name in joined:
-                input = replace(input, name="+" + input.name)
+                input.name = "+" + input.name
             joined[input.name] = input
     repeats = sum(map(len, found)) - len(joined)
     if repeats:
@@ -214,12 +271,12 @@ def _joined(sources: list[Source], found: list[list[Input]]) -> list[Input]:
     return list(joined.values())
 
 
-def _split_of(source: Source, inputs: list[Input]) -> str | None:
+def _split_of(source: _Argument, inputs: list[Input]) -> str | None:
     if any(input.split != TRAIN for input in inputs):
         return None
-    *_, parent, name = f"/{source.place.rstrip('/')}".split("/")
-    parent_split = parent if splits.named_in(parent) == parent else None
-    return splits.named_in(source.glob) or splits.named_in(name) or parent_split
+    *_, folder, name = f"/{source.place.rstrip('/')}".split("/")
+    folder_split = folder if layouts.split_named_in(folder) == folder else None
+    return layouts.split_named_in(source.glob) or layouts.split_named_in(name) or folder_split
 
 
 def _of_splits(inputs: list[Input], settings: SourceSettings) -> list[Input]:
@@ -228,9 +285,53 @@ def _of_splits(inputs: list[Input], settings: SourceSettings) -> list[Input]:
         if split not in known:
             raise DatakitError(f'The sources have no split "{split}" for --split. {suggest(split, known)}')
     for split in sorted(settings.split or known):
-        if not re.fullmatch(r"\w[\w.-]*", split) or split in (TOKENIZER, MANIFEST):
+        if not re.fullmatch(r"\w[\w.-]*", split) or split.lower() in RESERVED:
             raise DatakitError(f'A split named "{split}" cannot be a folder of the output. Choose others with --split.')
     return [input for input in inputs if input.split in settings.split] if settings.split else inputs
+
+
+def _changed_since(inputs: list[Input], revision: str) -> list[Input]:
+    """The files that are not as they were at a revision, whether the change is committed or not."""
+    repository_above = functools.cache(walking.repository_above)
+    by_top = collections.defaultdict(list)
+    for input in inputs:
+        by_top[repository_above(parent(input.location))].append(input)
+    changed = set()
+    for top, own in by_top.items():
+        if top is None:
+            raise DatakitError(
+                f"{some_of([input.name for input in own])}: in no local Git repository, which --changed-since needs. "
+                "Name a clone, or leave them out with --exclude."
+            )
+        changed |= {input.name for input in git.changed_since(top, own, revision)}
+    if not changed:
+        raise DatakitError(f'No file of the sources has changed since "{revision}". Give an earlier revision.')
+    note(f"--changed-since keeps {len(changed):,} of {counted(len(inputs), 'file')}.")
+    return [input for input in inputs if input.name in changed]
+
+
+def _first(inputs: list[Input], limit: int) -> list[Input]:
+    """The inputs that may hold the first documents. The train split comes first, since it is what a look is for."""
+    taken = []
+    files = 0
+    for input in sorted(inputs, key=lambda input: input.split != TRAIN):
+        taken.append(input)
+        files += input.format == FILE
+        if files == limit:
+            break
+    return taken
+
+
+def _refuse_versioned_tables(inputs: list[Input]) -> None:
+    """Refuse several files of a Delta, Hudi or Iceberg table that a glob, or a folder inside it, has reached."""
+    tables = [input for input in inputs if input.format in TABLES and not storage.is_url(input.location)]
+    if len(tables) < 2:
+        return
+    for folder in sorted({above for input in tables for above in walking.folders_up_from(parent(input.location))}):
+        logs = [name for name in ("_delta_log/", ".hoodie/") if os.path.isdir(folder + name)]
+        with contextlib.suppress(OSError):
+            logs += [f"metadata/{name}" for name in os.listdir(folder + "metadata")]
+        layouts.refuse_versioned_table(folder, logs)
 
 
 def _check(inputs: list[Input], settings: SourceSettings) -> None:
@@ -243,15 +344,22 @@ def _check(inputs: list[Input], settings: SourceSettings) -> None:
         note("--column has no effect, as no source is a table.")
     checked = set()
     for input in inputs:
-        if input.format == FILE:
+        if input.format in (FILE, TEXT) or input.location.startswith(HUB_CACHED):
             continue
         if input.format in ARCHIVES and settings.text_by != "file":
             raise DatakitError(f"{input.name}: --text-by does not look into archives. Unpack it first.")
-        if input.location.startswith(hub.CACHED):
-            continue
-        may_be_pointer = input.size in _LFS_POINTER_SIZES and not storage.is_url(input.location)
-        if input.format not in checked or may_be_pointer:
+        if input.format not in checked or (input.size in _LFS_POINTER_SIZES and not storage.is_url(input.location)):
             checked.add(input.format)
-            # Damage is for the scan to report, since a run may skip it.
-            with _reaching(input.location), contextlib.suppress(streams.Damaged):
-                reader_of(input).check(input, settings)
+            with _reaching(input.location), contextlib.suppress(Damaged):  # A run may skip what is damaged.
+                _look_into(input, settings)
+
+
+def _look_into(input: Input, settings: SourceSettings) -> None:
+    is_compressed = streams.is_compressed(input)
+    if input.format not in TABLES or (is_compressed and hasattr(reader_of(input), "schema")):
+        return  # The schema of a compressed file is known only once all of it is unpacked.
+    columns.of_input(input, settings)
+    if settings.lang:
+        labels = columns.labels_among([field.name for field in columns.search(input, settings, records=8)])
+        if labels.keys().isdisjoint(("language", "path")):
+            note(f"--lang cannot select in {input.name}, which has no language or path column. It is all read.")

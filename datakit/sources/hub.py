@@ -5,14 +5,11 @@ import re
 from typing import Any
 
 from datakit import languages
-from datakit.errors import DatakitError, require
+from datakit.errors import DatakitError, require, suggest
 from datakit.sources.formats import DATA_EXTENSIONS
+from datakit.sources.inputs import HUB_CACHED, HUB_STREAMED
 from datakit.sources.settings import SourceSettings
-from datakit.sources.splits import no_such_subset
 from datakit.wording import first_line
-
-STREAMED = "hf://datasets/"
-CACHED = "hf-cached://datasets/"  # The same file, fetched into the hub's cache by the first worker that needs it.
 
 
 def could_be_name(source: str) -> bool:
@@ -26,7 +23,7 @@ def could_be_name(source: str) -> bool:
 def resolve(name: str, settings: SourceSettings) -> tuple[str, dict[str, str] | None]:
     """The URL of the dataset at one commit, and each file's split: None where only a loading script knows them."""
     info = _info(name, settings.revision)
-    root = f"{STREAMED}{info.id}@{info.sha}"
+    root = f"{HUB_STREAMED}{info.id}@{info.sha}"
     if any(file.rfilename == info.id.rpartition("/")[2] + ".py" for file in info.siblings or ()):
         return root, None
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Or `datasets` reports each use to another host.
@@ -65,10 +62,19 @@ def _info(name: str, revision: str | None) -> Any:
     raise DatakitError(f"{name}: no such file or folder, {cause}")
 
 
-def download(location: str) -> str:
+def no_such_subset(name: str, subset: str | None, known: list[str]) -> DatakitError:
+    if subset is None:
+        return DatakitError(f"{name}: has several configs. Choose one with --subset: {', '.join(known)}.")
+    return DatakitError(f'{name}: no config "{subset}" for --subset. {suggest(subset, known)}')
+
+
+def fetched(location: str) -> str:
+    """Where an input can be opened. One that is read from the hub's cache is downloaded first."""
+    if not location.startswith(HUB_CACHED):
+        return location
     from huggingface_hub import hf_hub_download, utils
 
-    name, _, rest = location.removeprefix(CACHED).partition("@")
+    name, _, rest = location.removeprefix(HUB_CACHED).partition("@")
     commit, _, path = rest.partition("/")
     utils.disable_progress_bars()
     try:

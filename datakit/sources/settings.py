@@ -15,9 +15,11 @@ _OTHER_COLUMNS_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class SourceSettings:
-    lang: tuple[str, ...] = option((), "Keep these languages (java, python) or extensions (.proto). Default: all.")
-    where: str | None = option(None, "Keep the rows of tables for which this SQL is true: stars >= 5.")
-    exclude: tuple[str, ...] = option((), "Leave out the paths that match this line of a .gitignore: vendor/.")
+    lang: tuple[str, ...] = option(
+        (), "Keep only these languages (java, python), extensions (.proto), or all programming languages (code)."
+    )
+    where: str | None = option(None, "Keep only the documents for which this SQL condition is true: stars >= 5.")
+    exclude: tuple[str, ...] = option((), "Leave out the paths that match this .gitignore pattern, such as vendor/.")
     changed_since: str | None = option(None, "Keep the files that were added or changed since this Git revision.")
     column: str | None = option(None, "The column that holds the text. Default: content, text or code.")
     chat: bool = option(False, "Read chats, in OpenAI's, ShareGPT's or Alpaca's layout, or as prompt and completion.")
@@ -25,15 +27,20 @@ class SourceSettings:
         (), "Columns to give to the chat template as variables. Default: all that the template reads."
     )
     split: tuple[str, ...] = option((), "Read only these splits of the sources. Default: all.")
-    text_by: Literal["file", "line", "paragraph"] = option("file", "What one document of a plain text file is.")
-    quoting: Literal["double", "none"] = option("double", "In CSV and TSV, whether a field may be in double quotes.")
-    fallback_encoding: str | None = option(None, "The encoding of text that is not UTF-8 and declares none: cp1252.")
+    text_by: Literal["file", "line", "paragraph"] = option(
+        "file", "Whether a document is a whole text file, a line or a paragraph."
+    )
+    quoting: Literal["double", "none"] | None = option(
+        None,
+        "In CSV and TSV, whether double quotes enclose a field. Default: they do, but stop where that is in doubt.",
+    )
+    fallback_encoding: str | None = option(None, "The encoding of files that are not UTF-8 and declare none: cp1252.")
     max_document_bytes: int = option(
         _MAX_DOCUMENT_BYTES, "Drop larger documents, without holding them in memory.", low=1, high=1 << 30
     )
     keep_secrets: bool = option(False, "Leave credentials in the text. By default they are replaced or dropped.")
     limit: int | None = option(None, "Read only the first N documents, for a quick look.", low=1)
-    subset: str | None = option(None, "The config of a hub dataset, or of a clone of one.")
+    subset: str | None = option(None, "Which config (subset) of a hub dataset, or of its clone, to read.")
     revision: str | None = option(None, "The branch, tag or commit of a hub dataset.")
     streaming: bool = option(False, "Read a hub dataset over the network, and keep no copy.", recorded=False)
 
@@ -67,15 +74,17 @@ class SourceSettings:
 
 @dataclass(frozen=True)
 class ReadingSettings:
-    on_error: Literal["stop", "skip"] = option("stop", "What a malformed record does to the run.", recorded=False)
+    on_error: Literal["stop", "skip"] = option(
+        "stop", "Whether a malformed record stops the run, or is dropped and counted.", recorded=False
+    )
     valid_fraction: float = option(
-        0.0, "Move this share of train, chosen by a hash, to a split named validation.", low=0, high=1
+        0.0, "Move this share of the training documents to a split named validation.", low=0, high=1
     )
     valid_by: Literal["content", "path", "repository"] | None = option(
-        None, "What --valid-fraction hashes. An edited file keeps its side by path. Default: content."
+        None, "Keep the documents with the same content, path or repository in one split. Default: content."
     )
     task_bytes: int | None = option(
-        None, "The text in one task, and so in one shard. Default: from 8 to 128 MiB, by the input's size.", low=1
+        None, "The bytes of text in each task, and so in each shard. Default: 8 to 128 MiB.", low=1
     )
 
     def __post_init__(self) -> None:

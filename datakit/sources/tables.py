@@ -1,7 +1,13 @@
-"""A table's columns as documents: names, languages and limits, with no Python object for each row."""
+"""A table's rows as documents. Arrow's batches need no Python object for each row, and the records of JSON and CSV do.
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+Both go through the same steps: a row that holds a list of files becomes one row for each file, the text becomes the
+content, and `_labelled` gives each document its name, language and other labels.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,117 +17,107 @@ from numpy.typing import NDArray
 
 from datakit import documents, languages
 from datakit.arrays import ragged
+from datakit.chats import layouts
+from datakit.chats.values import Unusable
 from datakit.documents import BATCH_BYTES, EXCLUDED, OTHER_LANGUAGE
-from datakit.sources import batches, columns, extras, notebooks, partitions, records
-from datakit.sources.batches import Document, strings
-from datakit.sources.choosing import excluder
-from datakit.sources.columns import LABELS, Columns, NoColumn
-from datakit.sources.decoding import Undecodable, decode_file, encode
-from datakit.sources.inputs import TEXT, Input
+from datakit.sources import batches, columns, notebooks, streams, walking
+from datakit.sources.batches import SourceDocument, strings
+from datakit.sources.columns import ColumnRoles
+from datakit.sources.formats import FORMATS, NumberedRecord
+from datakit.sources.inputs import TEXT, BadDocument, Damaged, Input, note
 from datakit.sources.settings import SourceSettings
 
-_JUPYTER = strings([notebooks.JUPYTER])[0]
 _LARGEST_LAST_BATCH = BATCH_BYTES * 5 // 4  # Or batches that were sized by their mean row would each leave a sliver.
+_KINDS = {list: "a list", dict: "an object", bool: "true or false"}
+_AUTOSAVED = "(?:^|/)(?:(?:{})/|#[^/]*#$|(?:{})[^/]*$)|(?:{})$".format(
+    *(
+        "|".join(re.escape(word) for word in sorted(words) if word != "#")
+        for words in (walking.AUTOSAVE_FOLDERS, walking.AUTOSAVE_STARTS, walking.AUTOSAVE_ENDS)
+    )
+)
 
-
-def choose(input: Input, schema: pa.Schema, settings: SourceSettings) -> Columns:
-    """The columns of a typed table. A label that is not text is left out."""
-    chosen = columns.choose(input, schema.names, settings)
-    types = {field.name: field.type for field in schema}
-    if not settings.chat and not _is_text(types[chosen.text]):
-        raise NoColumn(
-            f'{input.name}: column "{chosen.text}" holds {types[chosen.text]}, not text '
-            f"(found: {', '.join(schema.names)}). Choose another with --column, or read chats with --chat."
-        )
-    usable = {name for name in chosen.labels.values() if schema.names.count(name) == 1 and _is_text(types[name])}
-    chosen = chosen._replace(labels={label: name for label, name in chosen.labels.items() if name in usable})
-    unique = [name for name, count in Counter(schema.names).items() if count == 1]
-    return chosen._replace(extras=extras.wanted(input, chosen, unique))
-
-
-def _is_text(kind: pa.DataType) -> bool:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary", "null")
-
-
-def from_documents(input: Input, found: Iterable[Document], settings: SourceSettings) -> Iterator[pa.RecordBatch]:
-    for held in batches.gather(found):
-        numbers = np.array([document.source for document in held], np.int64)
-        arrays = batches.to_columns(held)
-        if input.tested or input.keeps_others:
-            records_extras = [document.extras or {} for document in held]
-            for name in dict.fromkeys(name for own in records_extras for name in own):
-                arrays[encode(name)[0].decode()] = extras.from_values([own.get(name) for own in records_extras])
-        yield _named(input, numbers, arrays, settings)
+Arrays = dict[str, pa.Array]
 
 
 def from_arrow(
-    input: Input, batch: pa.RecordBatch, rows_before: int, chosen: Columns, settings: SourceSettings
+    input: Input, batch: pa.RecordBatch, rows_before: int, roles: ColumnRoles, settings: SourceSettings
 ) -> Iterator[pa.RecordBatch]:
-    for start, stop, arrays in _contents(input, batch, rows_before, chosen, settings):
-        for label, name in chosen.labels.items():
-            arrays[label] = _labels(batch[name][start:stop])
-        for extra, name in chosen.extras.items():
-            arrays[extra] = batch[name][start:stop]
-        yield _named(input, np.arange(start, stop) + rows_before + 1, arrays, settings)
+    own = dict(zip(batch.schema.names, batch.columns, strict=True))
+    shared: Arrays = {}
+    rows = np.arange(len(batch))
+    file_numbers = np.zeros(len(batch), np.int64)
+    if roles.files:
+        shared = {roles.flat_name(name): array for name, array in own.items()}
+        own, rows, file_numbers = _files_in(batch[roles.files])
+    for start, stop, arrays in _contents(input, own, rows + rows_before + 1, roles, settings):
+        for key, name in {**roles.labels, **roles.side}.items():
+            array = own[name][start:stop] if name in own else shared[name].take(ragged.to_arrow(rows[start:stop]))
+            arrays[key] = _as_labels(array) if key in roles.labels else array
+        yield _labelled(input, rows[start:stop] + rows_before + 1, file_numbers[start:stop], arrays, settings)
+
+
+def _files_in(lists: pa.Array) -> tuple[Arrays, NDArray[np.int64], NDArray[np.int64]]:
+    """The fields of all the rows' files, without a copy, and each file's row and its number in that row."""
+    files = lists.flatten()
+    counts = _numbers(lists.value_lengths())
+    rows = np.repeat(np.arange(len(lists)), counts)
+    file_numbers = np.arange(len(files)) - ragged.offsets_of(counts)[rows] + 1
+    return dict(zip([field.name for field in files.type], files.flatten(), strict=True)), rows, file_numbers
+
+
+def _numbers(array: pa.Array) -> NDArray[np.int64]:
+    """Integers, with 0 for null."""
+    return ragged.to_numpy(pc.coalesce(array.cast(pa.int64()), ragged.to_arrow(np.zeros(1, np.int64))[0]))
 
 
 def _contents(
-    input: Input, batch: pa.RecordBatch, rows_before: int, chosen: Columns, settings: SourceSettings
-) -> Iterator[tuple[int, int, dict[str, pa.Array]]]:
+    input: Input, arrays: Arrays, numbers: NDArray[np.int64], roles: ColumnRoles, settings: SourceSettings
+) -> Iterator[tuple[int, int, Arrays]]:
     """For each batch of documents, the rows where it starts and stops, and the columns that follow from its texts."""
-    if settings.chat:
-        start = 0
-        for held in batches.gather(_chats(input, batch, rows_before, chosen, settings)):
+    texts = arrays[roles.text]
+    start = 0
+    if settings.chat or isinstance(texts.type, pa.JsonType):
+        found = (_from_row(input, arrays, row, number, roles, settings) for row, number in enumerate(numbers.tolist()))
+        for held in batches.gather(found):
             yield start, start + len(held), batches.to_columns(held)
             start += len(held)
         return
-    for start, stop in _cuts(ragged.offsets_of(text_lengths(batch[chosen.text]))):
-        content = _as_strings(batch[chosen.text][start:stop])
-        if content.null_count:
-            content = pc.coalesce(content, strings([""])[0])
-        yield start, stop, _text_columns(content, settings)
+    offsets = ragged.offsets_of(text_lengths(texts))
+    while start < len(texts):
+        room = _LARGEST_LAST_BATCH if offsets[-1] - offsets[start] < _LARGEST_LAST_BATCH else BATCH_BYTES
+        stop = int(np.searchsorted(offsets, offsets[start] + room, "right")) - 1
+        stop = min(max(stop, start + 1), start + batches.MAX_ROWS)
+        yield start, stop, _text_columns(_as_strings(texts[start:stop]), settings)
+        start = stop
 
 
 def text_lengths(texts: pa.Array) -> NDArray[np.int64]:
     """A dictionary is not expanded for this: a few kilobytes of one may stand for gigabytes."""
-    if not pa.types.is_dictionary(texts.type):
-        return ragged.from_column(_as_strings(texts)).lengths
-    lengths = ragged.to_arrow(text_lengths(texts.dictionary)).take(texts.indices)
-    zero = ragged.to_arrow(np.zeros(1, np.int64))[0]
-    return ragged.to_numpy(pc.coalesce(lengths, zero))
+    if pa.types.is_dictionary(texts.type):
+        return _numbers(ragged.to_arrow(text_lengths(texts.dictionary)).take(texts.indices))
+    return ragged.from_column(_as_strings(texts)).lengths
 
 
-def _cuts(offsets: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
-    """The rows where each batch starts and stops."""
-    start = 0
-    while start < len(offsets) - 1:
-        room = _LARGEST_LAST_BATCH if offsets[-1] - offsets[start] < _LARGEST_LAST_BATCH else BATCH_BYTES
-        stop = int(np.searchsorted(offsets, offsets[start] + room, "right")) - 1
-        stop = min(max(stop, start + 1), start + batches.MAX_ROWS)
-        yield start, stop
-        start = stop
-
-
-def _text_columns(content: pa.Array, settings: SourceSettings) -> dict[str, pa.Array]:
+def _text_columns(content: pa.Array, settings: SourceSettings) -> Arrays:
+    if content.null_count:
+        content = pc.coalesce(content, strings([""])[0])
     if ragged.from_column(content).lengths.max() > settings.max_document_bytes or not _is_valid(content):
         return batches.to_columns([_mended(content[row : row + 1], settings) for row in range(len(content))])
-    nulls = dict.fromkeys([*LABELS, "reason", "detail"], pa.nulls(len(content), pa.large_string()))
-    return {"content": content, "repaired": ragged.to_arrow(np.zeros(len(content), bool)), **nulls}
+    return batches.empty_columns(len(content)) | {"content": content}
 
 
-def _mended(one_text: pa.Array, settings: SourceSettings) -> Document:
+def _mended(one_text: pa.Array, settings: SourceSettings) -> SourceDocument:
     """The slow path, for a batch that holds a text which is too large or is not UTF-8."""
     data = ragged.from_column(one_text).values
-    if len(data) > settings.max_document_bytes:
-        return batches.too_large(0, settings)
-    if _is_valid(one_text):
-        return Document(0, data.tobytes())
     try:
-        content, repaired = decode_file(data.tobytes(), settings.fallback_encoding)
-    except Undecodable as error:
-        return Document(0, reason=error.reason, detail=error.detail)
-    return Document(0, content, repaired=repaired)
+        if len(data) > settings.max_document_bytes:
+            raise batches.too_large(settings)
+        if _is_valid(one_text):
+            return SourceDocument(0, data.tobytes())
+        content, repaired = streams.decode_file(data.tobytes(), settings.fallback_encoding)
+    except BadDocument as bad:
+        return batches.dropped(0, "", bad)
+    return SourceDocument(0, content, repaired=repaired)
 
 
 def _as_strings(array: pa.Array) -> pa.Array:
@@ -140,78 +136,243 @@ def _is_valid(array: pa.Array) -> bool:
     return True
 
 
-def _labels(array: pa.Array) -> pa.Array:
+def _as_labels(array: pa.Array) -> pa.Array:
+    """Valid text, with null for an empty one. A list is one of licenses."""
+    if pa.types.is_nested(array.type):
+        array = pc.binary_join(array.cast(pa.large_list(pa.large_string())), strings([" AND "])[0])
     array = _as_strings(array)
     if not _is_valid(array):
         values = array.view(pa.large_binary()).to_pylist()
         return strings([value.decode(errors="backslashreplace") if value else None for value in values])
-    empty = ragged.from_column(array).lengths == 0
-    return pc.if_else(ragged.to_arrow(empty), strings([None])[0], array) if empty.any() else array
+    return _only_where(ragged.to_arrow(ragged.from_column(array).lengths > 0), array)
 
 
-def _chats(
-    input: Input, batch: pa.RecordBatch, rows_before: int, chosen: Columns, settings: SourceSettings
-) -> Iterator[Document]:
-    arrays = {name: batch[name] for name in chosen.chat}
-    for row in range(len(batch)):
-        number = rows_before + row + 1
+def _only_where(mask: pa.Array, texts: pa.Array) -> pa.Array:
+    return pc.if_else(mask, texts, strings([None])[0]) if mask.false_count else texts
+
+
+def _from_row(
+    input: Input, arrays: Arrays, row: int, number: int, roles: ColumnRoles, settings: SourceSettings
+) -> SourceDocument:
+    """The document of one row of a chat's columns, or of a text column that holds JSON."""
+    try:
         try:
-            record = {name: array[row].as_py(maps_as_pydicts="lossy") for name, array in arrays.items()}
-            yield records.to_document(record, number, chosen, settings, padded=True)
-        except UnicodeError:
-            yield batches.malformed(number, f"{input.name}:{number}", "the chat is not UTF-8. Mend or remove the row.")
-        except records.BadRecord as bad:
-            yield bad.document(number, input, number)
+            record = {name: _python_value(arrays[name][row]) for name in roles.chat or [roles.text]}
+        except ValueError:
+            raise BadDocument("the row holds text that is not UTF-8, or broken JSON. Mend or remove it.") from None
+        return _from_record(record, number, roles, settings, padded=True)
+    except BadDocument as bad:
+        return batches.dropped(number, f"{input.name}:{number}", bad)
 
 
-def _named(
-    input: Input, numbers: NDArray[np.int64], arrays: dict[str, pa.Array], settings: SourceSettings
+def _python_value(scalar: pa.Scalar) -> Any:
+    value = scalar.as_py(maps_as_pydicts="lossy")
+    return _with_json_decoded(value, scalar.type) if _holds_json(scalar.type) else value
+
+
+@functools.lru_cache(maxsize=64)
+def _holds_json(kind: pa.DataType) -> bool:
+    return "arrow.json" in str(kind)
+
+
+def _with_json_decoded(value: Any, kind: pa.DataType) -> Any:
+    """Arrow gives a value of its JSON type as the text of that JSON."""
+    if value is not None and isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if isinstance(value, list):
+        return [_with_json_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict):
+        is_map = pa.types.is_map(kind)
+        return {key: _with_json_decoded(v, kind.item_type if is_map else kind[key].type) for key, v in value.items()}
+    return value
+
+
+def from_records(
+    input: Input, records: Iterable[NumberedRecord], roles: ColumnRoles, settings: SourceSettings
+) -> Iterator[pa.RecordBatch]:
+    """A record is a dict, a BadDocument, or a SourceDocument that its reader could make faster."""
+    return from_documents(input, _documents(input, records, roles, settings), settings)
+
+
+def _documents(
+    input: Input, records: Iterable[NumberedRecord], roles: ColumnRoles, settings: SourceSettings
+) -> Iterator[SourceDocument]:
+    side_among = functools.lru_cache(maxsize=256)(functools.partial(columns.side_names, input, roles, settings))
+    is_all_text = FORMATS[input.format].is_all_text
+    number = 0
+    line = 0
+    try:
+        for number, line, whole in records:
+            if type(whole) is SourceDocument:
+                yield whole
+                continue
+            for file_number, record in _files_of(whole, roles):
+                try:
+                    document = _from_record(record, number, roles, settings)
+                except BadDocument as bad:
+                    document = batches.dropped(number, f"{input.name}:{line}", bad)
+                if (input.tested or input.keeps_others) and isinstance(record, dict):
+                    side = side_among(tuple(record)).items()
+                    document.side_values = {key: record[name] for key, name in side if record[name] or not is_all_text}
+                document.file_number = file_number
+                yield document
+    except Damaged as damage:
+        place = f"{input.name}:{damage.line or line + 1}"
+        note(f"{place}: the file cannot be read from here on, so any further records in it are lost.")
+        yield batches.dropped(number + 1, place, damage)
+
+
+def _files_of(record: Any, roles: ColumnRoles) -> Iterable[tuple[int, Any]]:
+    """Each file of a record that holds a list of them, with its number and the record's other values."""
+    if roles.files is None or not isinstance(record, dict):
+        return [(0, record)]
+    files = record.get(roles.files, False) or ([] if roles.files in record else None)
+    if not columns.is_list(files):
+        return [(0, BadDocument(f'"{roles.files}" is not a list of files. Mend or remove the record.'))]
+    shared = {roles.flat_name(name): value for name, value in record.items() if name != roles.files}
+    return enumerate((shared | file if isinstance(file, dict) else file for file in files), 1)
+
+
+def _from_record(
+    record: Any, number: int, roles: ColumnRoles, settings: SourceSettings, padded: bool = False
+) -> SourceDocument:
+    """Raises BadDocument. A record is `padded` if its format fills the keys that it lacks with nulls."""
+    if isinstance(record, BadDocument):
+        raise record
+    if isinstance(record, list if settings.chat else str):
+        record = {roles.text: record}
+    if not isinstance(record, Mapping):
+        raise BadDocument('the record is not an object. Write records like {"text": "..."}.')
+    try:
+        if settings.chat:
+            text = layouts.to_json(record, settings.column, padded, settings.template_columns)
+        else:
+            text = _text(record, roles.text, settings)
+    except Unusable as error:
+        raise BadDocument(str(error), error.reason) from None
+    content, repaired = streams.encode(text)
+    if len(content) > settings.max_document_bytes:
+        raise batches.too_large(settings)
+    labels: dict[str, Any] = {name: label(record.get(column)) for name, column in roles.labels.items()}
+    licenses = record.get(roles.labels.get("license"))
+    if isinstance(licenses, list):
+        labels["license"] = " AND ".join(filter(label, licenses)) or None
+    return SourceDocument(number, content, repaired=repaired, **labels)
+
+
+def _text(record: Mapping[str, Any], column: str, settings: SourceSettings) -> str:
+    # Sets that were joined spell the column in several ways.
+    key = column if column in record else next((k for k in record if k.strip().lower() == column.strip().lower()), None)
+    if key is None:
+        raise BadDocument(columns.missing(record, settings, column))
+    text = record[key]
+    if text is None or text != text:  # pandas writes a missing text as NaN.
+        return ""
+    if not isinstance(text, str):
+        kind = _KINDS.get(type(text), "a number")
+        raise BadDocument(f'"{key}" holds {kind}, not text. Mend the record, or choose another column with --column.')
+    return text
+
+
+def label(value: Any) -> str | None:
+    return value if type(value) is str and value else None
+
+
+def from_documents(input: Input, found: Iterable[SourceDocument], settings: SourceSettings) -> Iterator[pa.RecordBatch]:
+    for held in batches.gather(found):
+        numbers = np.array([document.source for document in held], np.int64)
+        file_numbers = np.array([document.file_number for document in held], np.int64)
+        arrays = batches.to_columns(held)
+        if input.tested or input.keeps_others:
+            arrays |= columns.from_records([document.side_values or {} for document in held])
+        yield _labelled(input, numbers, file_numbers, arrays, settings)
+
+
+def _labelled(
+    input: Input, numbers: NDArray[np.int64], file_numbers: NDArray[np.int64], arrays: Arrays, settings: SourceSettings
 ) -> pa.RecordBatch:
     """The batch, with each row's source and language. Rows that --lang or --exclude rule out are dropped."""
-    partition = partitions.of(input)
-    for label, column in columns.labels_among(list(partition)).items():
-        if arrays[label].null_count == len(numbers):
-            arrays[label] = strings([partition[column]] * len(numbers))
-    name, colon = strings([input.name, ":"])
-    source = pc.binary_join_element_wise(name, ragged.to_arrow(numbers).cast(pa.large_string()), colon)
+    partition = columns.partitions(input)
+    for name, column in columns.labels_among(list(partition)).items():
+        if arrays[name].null_count == len(numbers):
+            arrays[name] = strings([partition[column]] * len(numbers))
+    source = _joined(strings([input.name])[0], ":", ragged.to_arrow(numbers))
+    if file_numbers.any():  # "stack.parquet:812:3/src/Main.java" is the third file of row 812.
+        arrays["repository"] = pc.coalesce(arrays["repository"], source)
+        in_row = _joined(source, ":", ragged.to_arrow(file_numbers))
+        named = pc.coalesce(_joined(in_row, "/", arrays["path"]), in_row)
+        source = pc.if_else(ragged.to_arrow(file_numbers > 0), named, source)
     if "source" in arrays:
-        prefix, nothing = strings([input.source_prefix, ""])
-        source = pc.coalesce(pc.binary_join_element_wise(prefix, _labels(arrays["source"]), nothing), source)
-    language, wanted = _languages(arrays["path"], arrays["language"], languages.Selection(settings.lang))
+        source = pc.coalesce(_joined(strings([input.source_prefix])[0], "", _as_labels(arrays["source"])), source)
+    if arrays["commit"].null_count < len(numbers):  # In some tables, a column of this name holds a message or a diff.
+        arrays["commit"] = _only_where(_matches(arrays["commit"], "^[0-9a-fA-F]{7,64}$"), arrays["commit"])
+    keys = _language_keys(arrays["path"])
+    language, wanted = _languages(keys, arrays["language"], languages.Selection(settings.lang))
     batch = batches.from_columns(arrays | {"source": source, "language": language})
+    if input.format == TEXT:  # The lines of a file, which was chosen as a whole.
+        return batch
     batch = documents.drop(batch, ~wanted, OTHER_LANGUAGE)
-    if settings.exclude and input.format != TEXT:
-        is_excluded = excluder(settings.exclude)
-        excluded = [bool(path) and is_excluded(path) for path in batch["path"].to_pylist()]
-        batch = documents.drop(batch, np.array(excluded), EXCLUDED)
-    has_notebooks = language.null_count < len(language) and pc.any(pc.equal(language, _JUPYTER)).as_py()
-    return _with_scripts(batch) if has_notebooks and not settings.chat and input.format != TEXT else batch
+    if settings.exclude:
+        pairs = zip(batch["source"].to_pylist(), batch["path"].to_pylist(), strict=True)
+        batch = documents.drop(batch, np.array([_is_excluded(*pair, settings.exclude) for pair in pairs]), EXCLUDED)
+    if settings.chat or input.source_prefix is not None:
+        return batch
+    batch = documents.drop(batch, _rows_matching(batch["path"], _AUTOSAVED), "autosaved")
+    is_notebook = _rows_matching(keys, r"(?i)^\.ipynb$") | _rows_matching(language, f"^{languages.JUPYTER}$")
+    return _with_scripts(batch, np.flatnonzero(is_notebook & documents.is_kept(batch)).tolist())
 
 
-def _with_scripts(batch: pa.RecordBatch) -> pa.RecordBatch:
-    held = []
-    for row in batch.select(["content", "language", "reason", "detail"]).to_pylist():
-        document = Document(0, row.pop("content").encode(), **row)
-        if document.language == notebooks.JUPYTER and not document.reason:
-            try:
-                document.content, document.language = notebooks.to_script(document.content)
-            except Undecodable as error:
-                document = Document(0, reason=error.reason, detail=error.detail)
-        held.append(document)
-    arrays = batches.to_columns(held)
-    for name in ("content", "language", "reason", "detail"):
-        batch = documents.with_column(batch, name, arrays[name])
-    return batch
+def _joined(first: Any, separator: str, second: pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise(first, second.cast(pa.large_string()), strings([separator])[0])
 
 
-def _languages(path: pa.Array, spelled: pa.Array, selection: languages.Selection) -> tuple[pa.Array, NDArray[np.bool_]]:
+def _matches(texts: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(texts, pattern)
+
+
+def _rows_matching(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    if texts.null_count == len(texts):
+        return np.zeros(len(texts), bool)
+    return _numbers(_matches(texts, pattern)) > 0
+
+
+def _is_excluded(source: str, path: str | None, patterns: tuple[str, ...]) -> bool:
+    """A pattern may also be a row's name, or start as the name of a cleaned file does."""
+    if source in patterns:
+        return True
+    return path is not None and walking.is_excluded(path, patterns, [source.removesuffix(path)])
+
+
+def _with_scripts(batch: pa.RecordBatch, rows: list[int]) -> pa.RecordBatch:
+    """The batch with the notebooks in these rows as scripts."""
+    if not rows:
+        return batch
+    contents = ragged.from_column(batch["content"])
+    scripts = {}
+    labels = batch.select(["language", "reason", "detail"]).to_pydict()
+    for row in rows:
+        script = contents.item(row).tobytes()
+        try:
+            if notebooks.is_notebook(script):
+                script, labels["language"][row] = notebooks.to_script(script)
+        except BadDocument as bad:
+            script = b""
+            labels["reason"][row] = bad.reason
+            labels["detail"][row] = bad.detail
+        scripts[row] = np.frombuffer(script, np.uint8)
+    for name, values in labels.items():
+        batch = documents.with_column(batch, name, strings(values))
+    return documents.with_column(batch, "content", ragged.to_strings(ragged.replace_items(contents, scripts)))
+
+
+def _languages(keys: pa.Array, spelled: pa.Array, selection: languages.Selection) -> tuple[pa.Array, NDArray[np.bool_]]:
     """Each row's language, and whether it is selected. Each distinct pair of extension and name is judged once."""
-    if path.null_count == spelled.null_count == len(path):
-        return spelled, np.ones(len(path), bool)
-    keys, key_index = _distinct(_keys(path))
+    if keys.null_count == spelled.null_count == len(keys):
+        return spelled, np.ones(len(keys), bool)
+    distinct_keys, key_index = _distinct(keys)
     names, name_index = _distinct(spelled)
     pairs, pair_index = _distinct(ragged.to_arrow(key_index * len(names) + name_index))
-    judged = [selection.judge(keys[pair // len(names)], names[pair % len(names)]) for pair in pairs]
+    judged = [selection.judge(distinct_keys[pair // len(names)], names[pair % len(names)]) for pair in pairs]
     language, wanted = zip(*judged, strict=True)
     return strings(language).take(ragged.to_arrow(pair_index)), np.array(wanted)[pair_index]
 
@@ -221,7 +382,7 @@ def _distinct(array: pa.Array) -> tuple[list[Any], NDArray[np.int64]]:
     return encoded.dictionary.to_pylist(), ragged.to_numpy(encoded.indices).astype(np.int64)
 
 
-def _keys(path: pa.Array) -> pa.Array:
+def _language_keys(path: pa.Array) -> pa.Array:
     """The end of each path, from its last dot or slash. It tells the language as the whole path does."""
     if path.null_count == len(path):
         return path

@@ -1,137 +1,116 @@
-"""--where: which rows of the tables pass an SQL expression.
+"""--where: which documents pass an SQL condition. polars evaluates it, and is imported only when the flag is given."""
 
-The scan saves the columns that the expression names. Before the work is divided they are tested, and each extent is
-given one bit for each of its rows. So no task needs polars. It runs in a process of its own, because its threads do not
-survive a fork, and because it then loads while the tokenizer does.
-"""
-
-import itertools
-import os
-import pickle
+import functools
 import re
-import subprocess
-import sys
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from datakit.arrays.ragged import to_numpy
 from datakit.errors import DatakitError, UsageError, suggest
-from datakit.sources import columns, extras, partitions, streams
-from datakit.sources.formats import FORMATS, reader_of
-from datakit.sources.inputs import Extent, Input
-from datakit.sources.scanning import read_spool
+from datakit.sources import columns
+from datakit.sources.inputs import HUB_CACHED, HUB_STREAMED, Damaged, Input
 from datakit.sources.settings import SourceSettings
 from datakit.wording import first_line
 
+# Every document has these, in a folder too. A table's column of the same name comes first.
+OWN_COLUMNS = ("source", "content", "path", "repository", "language", "commit", "license")
+
 _MOST_FILES_SEARCHED = 20
-_EXTENTS_AT_ONCE = 8
-_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+_QUOTED = r"""'[^']*'|"[^"]*\""""
+_TOKEN = re.compile(rf"{_QUOTED}|--.*\n?|/\*(?s:.*?)\*/|\w+|\s+|.")
 # Rows are tested a batch at a time, so the result of these would depend on where the batches end.
 _AGGREGATES = r"over|avg|sum|min|max|count|median|quantile\w*|std\w*|var(?:iance|_samp)?|first|last"
 _OVER_MANY_ROWS = re.compile(rf"\bselect\b|\b(?:{_AGGREGATES})\s*\(", re.IGNORECASE)
+_ERRORS = (Exception, pl.exceptions.PanicException)
 
 
-class Where:
-    def __init__(self, expression: str) -> None:
-        if _OVER_MANY_ROWS.search(_QUOTED.sub("", expression)):
-            raise UsageError("--where tests each row alone, so it takes no aggregate, window or subquery.")
-        self.expression = expression
-        program = os.path.join(os.path.dirname(__file__), "where_process.py")
-        self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", program],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"POLARS_MAX_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is not for it. It ends with its input.
+@functools.lru_cache(maxsize=1)
+def _parsed(condition: str) -> Any:
+    if _OVER_MANY_ROWS.search(re.sub(_QUOTED, "", condition)):
+        raise UsageError("--where tests each row alone, so it takes no aggregate, window or subquery.")
+    try:
+        expression = pl.sql_expr(_balanced(iter(_TOKEN.findall(condition))))
+        problem = "" if expression.meta.root_names() else "it names no column"
+    except _ERRORS as error:
+        problem = first_line(error)
+    if problem:
+        raise UsageError(
+            f"--where cannot be {condition!r}: {problem}. "
+            """Write a condition in SQL, such as "stars >= 5 AND license = 'MIT'"."""
         )
-        weakref.finalize(self, _end, self._process, os.getpid())
-
-    def _ask(self, request: Any) -> tuple[Any, str | None]:
-        try:
-            pickle.dump(request, self._process.stdin)
-            self._process.stdin.flush()
-            answer, error = pickle.load(self._process.stdout)
-        except (EOFError, BrokenPipeError):
-            raise DatakitError("--where: polars ended without an answer. Check that it is installed.") from None
-        return answer, error and first_line(Exception(error))
-
-    def check(self, tables: Sequence[Input], settings: SourceSettings) -> tuple[str, ...]:
-        """The columns that the expression names. Raises if it is wrong for the tables, as far as their starts show."""
-        names, error = self._ask(self.expression)
-        if error or not names:
-            raise UsageError(
-                f"--where cannot be {self.expression!r}: {error or 'it names no column'}. "
-                """Write a condition in SQL, such as "stars >= 5 AND licence = 'MIT'"."""
-            )
-        found, is_typed = _search_columns(tables, set(names), settings)
-        for name in names:
-            if name not in found:
-                close = suggest(name, found) if found else ""
-                way_out = close if close.startswith("Did") else "Put a text in 'single quotes'."
-                problem = f'no column "{name}" in {tables[0].name} (found: {columns.listed(found)})'
-                raise DatakitError(f"--where: {problem}. {way_out}")
-        if is_typed and not any(pa.types.is_null(found[name]) for name in names):
-            self.test([pa.RecordBatch.from_arrays([pa.nulls(1, found[name]) for name in names], names)])
-        return tuple(names)
-
-    def judge(self, input: Input, extents: list[Extent], spool: str, types: pa.Schema) -> list[Extent]:
-        """The extents of one scanned table, each with the bits of its rows that pass."""
-        known = extras.named(types, extras.TESTED)
-        fields = {extras.TESTED + name: pa.field(name, pa.null()) for name in input.tested} | known
-        schema = pa.schema(fields.values())
-        judged = []
-        for start in range(0, len(extents), _EXTENTS_AT_ONCE):
-            some = extents[start : start + _EXTENTS_AT_ONCE]
-            saved = [list(read_spool(spool, *extent.tested or (0, 0))) for extent in some]
-            batches = [
-                pa.RecordBatch.from_arrays(extras.conform(batch, input, fields), schema=schema)
-                for batch in itertools.chain.from_iterable(saved)
-            ]
-            passes = self.test(batches) if batches else np.zeros(0, bool)
-            for extent, own in zip(some, saved, strict=True):
-                count = sum(map(len, own))
-                judged.append(replace(extent, passes=((count, np.packbits(passes[:count]).tobytes()),)))
-                passes = passes[count:]
-        return judged
-
-    def test(self, batches: Sequence[pa.RecordBatch]) -> NDArray[np.bool_]:
-        """Which rows pass. One for which the expression is null does not."""
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, batches[0].schema) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
-        answer, error = self._ask((self.expression, sink.getvalue().to_pybytes()))
-        if error:
-            types = ", ".join(f"{field.name} is {field.type}" for field in batches[0].schema).replace("large_", "")
-            raise DatakitError(f"--where: {error} ({types}). Mend the expression, or convert with TRY_CAST.")
-        return np.concatenate([to_numpy(batch.column(0)) for batch in pa.ipc.open_stream(answer)]).astype(bool)
+    return expression
 
 
-def _end(process: Any, owner: int) -> None:
-    if os.getpid() == owner:  # Not a forked worker, which only has a copy of the pipes.
-        process.kill()
-        process.communicate()
+def _balanced(tokens: Iterator[str], is_nested: bool = False) -> str:
+    """The condition with brackets that make each long chain of OR or AND a shallow tree.
+
+    polars takes cubic time in the depth of an expression: 8 s for a chain of 600.
+    """
+    parts = []
+    for token in tokens:
+        if token == ")" and is_nested:
+            return _grouped(parts, "or") + ")"
+        parts.append("(" + _balanced(tokens, is_nested=True) if token == "(" else token)
+    return _grouped(parts, "or")
 
 
-def _search_columns(
-    tables: Sequence[Input], names: set[str], settings: SourceSettings
-) -> tuple[dict[str, pa.DataType], bool]:
-    """The tables' columns, as far as it takes to find these, and whether their types are known and final."""
+def _grouped(parts: list[str], operator: str) -> str:
+    words = [part.lower() for part in parts]
+    places = [place for place, word in enumerate(words) if word == operator]
+    # Around these words, the operator does not simply join two conditions.
+    if {",", "case", "as", "[", "between" if operator == "and" else ","}.intersection(words):
+        return "".join(parts)
+    if not places:
+        return _grouped(parts, "and") if operator == "or" else "".join(parts)
+    middle = places[len(places) // 2]
+    return f"({_grouped(parts[:middle], operator)}\n) {operator} ({_grouped(parts[middle + 1 :], operator)}\n)"
+
+
+def check(condition: str, tables: Sequence[Input], settings: SourceSettings) -> tuple[str, ...]:
+    """The columns that the condition names. Raises if it is wrong for the sources, as far as their starts show."""
+    names = tuple(dict.fromkeys(_parsed(condition).meta.root_names()))
+    wanted = set(names).difference(OWN_COLUMNS)
     found: dict[str, pa.DataType] = {}
-    spread = tables[:: max(len(tables) // _MOST_FILES_SEARCHED, 1)]
-    for number, input in enumerate(spread):
-        found = dict.fromkeys(partitions.of(input), pa.null()) | found
-        try:
-            for field in reader_of(input).fields(streams.streamed(input), settings):
+    try:
+        for input in tables[:: max(len(tables) // _MOST_FILES_SEARCHED, 1)]:
+            streamed = replace(input, location=input.location.replace(HUB_CACHED, HUB_STREAMED))
+            for field in columns.search(streamed, settings) if wanted - found.keys() else ():
                 found.setdefault(field.name, field.type)
-                if names <= found.keys():
-                    return found, number == 0 and FORMATS[input.format].is_typed
-        except streams.Damaged:  # It is for the scan to report, and may hide the columns.
-            return dict.fromkeys(itertools.chain(found, names), pa.null()), False
-    return found, False
+                if wanted <= found.keys():
+                    break
+    except Damaged:  # It is for the scan to report, and may hide the columns.
+        return names
+    for name in names:
+        if name in wanted and name not in found:
+            close = suggest(name, {*found, *OWN_COLUMNS})
+            way_out = close if close.startswith("Did") else "Put a text in 'single quotes'."
+            place = tables[0].name if tables else "source files"
+            raise DatakitError(
+                f'--where: no column "{name}" in {place} (found: {columns.listed(found or OWN_COLUMNS)}). {way_out}'
+            )
+    return names
+
+
+def passes(condition: str, batch: pa.RecordBatch, tested: Mapping[str, pa.Array]) -> NDArray[np.bool_]:
+    """Which documents pass. `tested` are their table's columns. One for which the condition is null does not pass."""
+    expression = _parsed(condition)
+    frame = {}
+    for name in expression.meta.root_names():
+        series = pl.from_arrow(tested.get(name, pa.nulls(len(batch))))
+        if name in OWN_COLUMNS and series.dtype in (pl.String, pl.Null):
+            series = series.cast(pl.String).fill_null(pl.from_arrow(batch[name]))
+        frame[name] = series
+    try:
+        verdicts = pl.DataFrame(frame).select(expression).to_series()
+        if verdicts.dtype not in (pl.Boolean, pl.Null):
+            raise TypeError(f"it gives {verdicts.dtype}, not true or false")
+    except _ERRORS as error:
+        cause = f"no field {first_line(error)}" if "StructField" in type(error).__name__ else first_line(error)
+        types = ", ".join(f"{name} is {str(series.dtype).lower()}" for name, series in frame.items())
+        raise DatakitError(f"--where: {cause} ({types}). Mend the condition, or convert with TRY_CAST.") from None
+    return verdicts.cast(pl.Boolean).fill_null(False).to_numpy()

@@ -3,15 +3,10 @@
 import json
 import pickle
 import subprocess
-import tempfile
-
-import msgspec
 
 from datakit.documents import SCHEMA
 from datakit.runtime.run import temporary_run
-from datakit.sources import extents, scanning
 from datakit.sources.corpus import Corpus
-from datakit.sources.discovery import discover
 from datakit.sources.settings import ReadingSettings, SourceSettings
 
 
@@ -27,25 +22,27 @@ def jsonl(*records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-def cut(sources, settings, scratch, target=1 << 20, out=""):
-    inputs = discover([str(source) for source in sources], settings, str(out))
-    found = {}
-    for number, ranges in enumerate(pickle.loads(pickle.dumps(scanning.plan_scans(inputs)))):
-        spool = f"{scratch}/{number}"
-        scanned = scanning.scan(ranges, settings, scanning.largest_in_place(inputs), spool)
-        scanning.by_input(ranges, msgspec.json.decode(msgspec.json.encode(scanned), type=scanning.Scan), spool, found)
-    return pickle.loads(pickle.dumps(list(extents.divide(inputs, found, settings, target))))
+def portions(run, sources, target=1 << 20, out="", **options):
+    """As workers get them. The scan for credentials has tests of its own."""
+    settings = SourceSettings(**{"keep_secrets": True} | options)
+    corpus = Corpus(sources, settings, ReadingSettings(task_bytes=target, on_error="skip"), str(out) or run.out)
+    return pickle.loads(pickle.dumps(corpus.portions(run)))
 
 
-def documents(*sources, target=1 << 20, out="", **options):
+def cut(source, target=1 << 20):
+    with temporary_run() as run:
+        return portions(run, [source], target)
+
+
+def documents(*sources, **options):
     """Every row with its split, after checking what holds for any source."""
-    settings, rows = SourceSettings(**options), []
-    with tempfile.TemporaryDirectory() as scratch:
-        for contents, _ in cut(sources, settings, scratch, target, out):
-            for batch in extents.read(contents, settings):
+    rows = []
+    with temporary_run() as run:
+        for portion in portions(run, sources, **options):
+            for batch in portion.read():
                 batch.validate(full=True)
                 assert batch.schema == SCHEMA and len(batch) and batch["content"].null_count == 0
-                rows += [row | {"split": contents[0][0].split} for row in batch.to_pylist()]
+                rows += [row | {"split": portion.split} for row in batch.to_pylist()]
     assert len({row["source"] for row in rows}) == len(rows)
     return rows
 
@@ -53,8 +50,7 @@ def documents(*sources, target=1 << 20, out="", **options):
 def read_batches(source):
     """As one task reads them."""
     with temporary_run() as run:
-        reading = ReadingSettings(task_bytes=1 << 30, on_error="skip")
-        for portion in Corpus([source], SourceSettings(), reading, run.out).portions(run):
+        for portion in portions(run, [source], 1 << 30):
             yield from portion.read()
 
 
@@ -71,7 +67,7 @@ def table(*sources, other_columns=False, **options):
     reading = {name: options.pop(name) for name in ("valid_fraction", "valid_by", "task_bytes") if name in options}
     with temporary_run() as run:
         settings = ReadingSettings(on_error="skip", **reading)
-        corpus = Corpus(sources, SourceSettings(**options), settings, run.out, other_columns)
+        corpus = Corpus(sources, SourceSettings(**{"keep_secrets": True} | options), settings, run.out, other_columns)
         rows = []
         for portion in pickle.loads(pickle.dumps(corpus.portions(run))):
             for batch in portion.read():

@@ -6,7 +6,6 @@ import gzip
 import io
 import json
 import lzma
-import os
 import random
 import subprocess
 import sys
@@ -21,11 +20,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datakit.errors import DatakitError
-from datakit.sources import extents, scanning, streams
+from datakit.runtime.run import temporary_run
+from datakit.sources import scanning, streams
 from datakit.sources.discovery import discover
 from datakit.sources.formats import reader_of
 from datakit.sources.settings import SourceSettings
-from tests.sources.reading import column, cut, documents, jsonl, outcomes, read_batches, saved, write
+from tests.sources.reading import column, cut, documents, jsonl, outcomes, portions, read_batches, saved, write
 
 PIECES = [
     "class A {}",
@@ -158,7 +158,7 @@ def test_one_corpus_in_every_format(tmp_path, corpus, name):
     whole = documents(source, lang=("java",))
     assert essence(whole) == corpus
     assert documents(source, target=10_000) == whole
-    pieces = cut([source], SourceSettings(), tmp_path / "datakit-out", 10_000)
+    pieces = cut(source, 10_000)
     assert len(pieces) >= 10 or name == "dictionary.arrow"
     serial = [row for batch in read_batches(source) for row in batch.to_pylist()]
     assert essence(serial) == corpus
@@ -176,14 +176,10 @@ def test_urls(memory, corpus, name):
     memory.pipe(f"/bucket/data/{name}", FORMATS[name](corpus))
     for source in (f"memory://bucket/data/{name}", "memory://bucket/data", "memory://bucket/*/*.*"):
         assert essence(documents(source, target=50_000)) == corpus
-    options = SourceSettings()
-    pieces = cut(["memory://bucket"], options, "memory://bucket/.datakit/scratch")
-    assert (
-        essence(
-            [row for contents, _ in pieces for batch in extents.read(contents, options) for row in batch.to_pylist()]
-        )
-        == corpus
-    )
+    with temporary_run() as run:
+        run.scratch = lambda *names: "/".join(["memory://bucket/.datakit", *names])
+        batches = [batch for portion in portions(run, ["memory://bucket"]) for batch in portion.read()]
+    assert essence([row for batch in batches for row in batch.to_pylist()]) == corpus
 
 
 def test_code_at_a_url(memory):
@@ -219,7 +215,7 @@ def test_any_texts_come_back_wherever_the_chunks_end(tmp_path_factory, name, tex
         patch.setattr(streams, "READ", chunk)
         patch.setattr(streams, "HEAD", 40)
         patch.setattr(scanning, "_RANGE_BYTES", 20 * chunk)
-        assert outcomes(source, target=target) == texts
+        assert outcomes(source, target=target, quoting="double") == texts
 
 
 @pytest.mark.parametrize(
@@ -322,9 +318,9 @@ def test_only_huge_row_groups_are_spooled(tmp_path):
     with pq.ParquetWriter(tmp_path / "a.parquet", pa.schema({"text": pa.string()})) as writer:
         for group in (["first"], texts, ["last"]):
             writer.write_table(pa.table({"text": group}))
-    pieces = cut([tmp_path / "a.parquet"], SourceSettings(), tmp_path / "scratch", 8 << 20)
-    assert len(pieces) >= 5 and max(size for _, size in pieces) <= 8 << 20
-    assert [extent.spool is None for _, extent in pieces[0][0]] == [True, False]
+    pieces = cut(tmp_path / "a.parquet", 8 << 20)
+    assert len(pieces) >= 5 and max(piece.size for piece in pieces) <= 8 << 20
+    assert [extent.spool is None for _, extent in pieces[0].contents] == [True, False]
     rows = documents(tmp_path / "a.parquet", target=8 << 20)
     assert [row["content"] for row in rows] == ["first", *texts, "last"]
     assert [row["source"] for row in rows] == [f"a.parquet:{i}" for i in range(1, 43)]
@@ -341,8 +337,8 @@ def test_over_two_gigabytes_in_one_row_group(tmp_path):
 
 def test_small_files_share_a_scan_and_a_part(tmp_path):
     write(tmp_path / "data", {f"{i:02}.jsonl.gz": gzip.compress(lines([{"text": f"{i}"}])) for i in range(30)})
-    assert len(cut([tmp_path / "data"], SourceSettings(), tmp_path / "scratch")) == 1
-    assert os.listdir(tmp_path / "scratch") == ["0"]
+    [portion] = cut(tmp_path / "data")
+    assert len({extent.spool for _, extent in portion.contents}) == 1
     assert column("content", tmp_path / "data") == [f"{i}" for i in range(30)]
 
 
@@ -355,7 +351,7 @@ def test_reading_imports_nothing_slow(tmp_path, corpus):
         slow = {"pandas", "polars", "datasets", "fsspec", "huggingface_hub", "pyarrow.dataset", "pyarrow.compute"}
         for sources in (sys.argv[1:2], sys.argv[2:]):
             with temporary_run() as run:
-                corpus = Corpus(sources, SourceSettings(lang=("java",)), ReadingSettings(), run.out)
+                corpus = Corpus(sources, SourceSettings(lang=("java",), keep_secrets=True), ReadingSettings(), run.out)
                 for portion in corpus.portions(run):
                     list(portion.read())
             print(sorted(slow & set(sys.modules)))
@@ -385,7 +381,7 @@ def test_a_repeated_text_is_never_expanded_all_at_once(tmp_path, name, short_row
     [input] = discover([str(tmp_path)], SourceSettings(), "")
     before = pa.total_allocated_bytes()
     rows = 0
-    for found in reader_of(input).scan(input, SourceSettings()):
+    for found in reader_of(input).scan(input, SourceSettings(), range(input.size)):
         is_batch = isinstance(found, pa.RecordBatch)
         for batch in [found] if is_batch else reader_of(input).read(input, found, SourceSettings()):
             assert pa.total_allocated_bytes() - before < 350e6  # All of it is 400 MB.

@@ -71,7 +71,8 @@ def test_what_a_job_left_over_is_not_data(tmp_path, glob):
 @pytest.mark.parametrize(
     ("names", "said"),
     [
-        (["corpus", "test"], 'no file is named "train": test.jsonl'),
+        (["corpus", "test"], "because of their names: test.jsonl (test)"),
+        (["corpus", "unit-test"], 'no file is named "train": unit-test.jsonl'),
         (["train", "dev_notes"], "because of their names: dev_notes.jsonl (dev)"),
         (["train", "test", "holdout"], "say no split: holdout.jsonl"),
     ],

@@ -83,8 +83,7 @@ def test_only_the_named_columns_are_read(tmp_path):
     data[start : start + 20] = b"\xff" * 20
     path.write_bytes(data)
     assert kept(table(path, where=WHERE))
-    with pytest.raises(DatakitError, match="damaged"):
-        table(path, where="meta.language = 'C'")
+    assert {row["reason"] for row in table(path, where="meta.language = 'C'")} == {"malformed"}
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from datakit import storage
-from datakit.sources import batches, streams, tables
-from datakit.sources.inputs import Extent, Input
+from datakit.sources import batches, columns, hub, streams, tables
+from datakit.sources.formats import NumberedRecord
+from datakit.sources.inputs import Damaged, Extent, Input
 from datakit.sources.settings import SourceSettings
 
 _AS_BINARY = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
@@ -38,66 +39,54 @@ def _batches(file: pa.NativeFile, reader: Any, start: int | None = None) -> Iter
 def _validate(array: pa.Array) -> None:
     """Arrow trusts a file's offsets, and a damaged one would crash the process. Bad UTF-8 is dealt with by row."""
     array.validate()
-    if array.type in _AS_BINARY:
-        array = array.view(_AS_BINARY[array.type])
-    array.validate(full=True)
+    array.view(_AS_BINARY.get(array.type, array.type)).validate(full=True)
 
 
-def check(input: Input, settings: SourceSettings) -> None:
-    if not streams.is_compressed(input):
-        with _open(input) as (_, reader):
-            tables.choose(input, reader.schema, settings)
+def schema(input: Input) -> pa.Schema:
+    with _open(input) as (_, reader):
+        return reader.schema
 
 
-def scan(input: Input, settings: SourceSettings) -> Iterator[Extent | pa.RecordBatch]:
+def records(input: Input, settings: SourceSettings) -> Iterator[NumberedRecord]:
+    number = 0
+    with _open(input) as (file, reader):
+        for _, _, batch in _batches(file, reader):
+            batch.validate(full=True)
+            for number, row in enumerate(batch.to_pylist(), number + 1):  # noqa: B020
+                yield number, number, row
+
+
+def scan(input: Input, settings: SourceSettings, byte_range: range) -> Iterator[Extent | pa.RecordBatch]:
     # A file that is remote or compressed is fetched or unpacked whole by this very scan.
-    is_costly = storage.is_url(streams.locate(input.location)) or streams.is_compressed(input)
+    is_costly = storage.is_url(hub.fetched(input.location)) or streams.is_compressed(input)
     rows = 0
     try:
         with _open(input) as (file, reader):
-            chosen = tables.choose(input, reader.schema, settings)
+            roles = columns.of_schema(input, reader.schema, settings)
             # A stream cannot be entered after the dictionaries that its batches refer to.
             is_spooled = is_costly or "dictionary<" in str(reader.schema.types)
             for start, stop, batch in _batches(file, reader):
-                for name in chosen.names:
-                    _validate(batch[name])
+                for name, array in zip(batch.schema.names, batch.columns, strict=True):
+                    if name == roles.files or roles.flat_name(name) in roles.names:
+                        _validate(array)
                 if is_spooled:
-                    yield from tables.from_arrow(input, batch, rows, chosen, settings)
+                    yield from tables.from_arrow(input, batch, rows, roles, settings)
                 else:
-                    size = sum(batch[name].nbytes for name in chosen.chat or [chosen.text])
+                    size = sum(batch[name].nbytes for name in roles.chat or [roles.files or roles.text])
                     yield Extent(start, stop, len(batch), size, rows)
                 rows += len(batch)
-    except streams.Damaged as damage:
-        yield from tables.from_documents(
-            input, [batches.malformed(rows + 1, f"{input.name}:{rows + 1}", damage)], settings
-        )
+    except Damaged as damage:
+        lost = batches.dropped(rows + 1, f"{input.name}:{rows + 1}", damage)
+        yield from tables.from_documents(input, [lost], settings)
 
 
 def read(input: Input, extent: Extent, settings: SourceSettings) -> Iterator[pa.RecordBatch]:
     rows_before = extent.rows_before
     # A mapped file that shrinks kills the process, and this reading lasts for the whole run.
     with _open(input, mapped=False) as (file, reader):
-        chosen = tables.choose(input, reader.schema, settings)
+        roles = columns.of_schema(input, reader.schema, settings)
         for _, end, batch in _batches(file, reader, extent.start):
-            yield from tables.from_arrow(input, batch, rows_before, chosen, settings)
+            yield from tables.from_arrow(input, batch, rows_before, roles, settings)
             rows_before += len(batch)
             if end >= extent.stop:
                 return
-
-
-def fields(input: Input, settings: SourceSettings) -> pa.Schema:
-    with _open(input) as (_, reader):
-        return reader.schema
-
-
-def read_tested(input: Input, extent: Extent) -> Iterator[pa.RecordBatch]:
-    with _open(input) as (file, reader):
-        _, _, batch = next(_batches(file, reader, extent.start))
-        yield batch.select([name for name in input.tested if batch.schema.names.count(name) == 1])
-
-
-def records(input: Input) -> Iterator[Any]:
-    with _open(input) as (file, reader):
-        for _, _, batch in _batches(file, reader):
-            batch.validate(full=True)
-            yield from batch.to_pylist()

@@ -1,0 +1,111 @@
+"""A document's license: from its table, else from its own SPDX line, else from the nearest license file."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from datakit import documents, languages, storage
+from datakit.arrays.ragged import from_column
+from datakit.sources.batches import strings
+from datakit.sources.inputs import parent
+
+LARGEST_FILE = 256 << 10  # No license is longer.
+
+_FILE_NAME = re.compile(r"(?:(?:un|mit-)?licen[cs]e|copying)(?:[-_.].*)?", re.IGNORECASE)
+_PROSE = (None, "text", "markdown", "restructuredtext")
+_COPYRIGHT_LINE = re.compile(r"^\W*(?:copyright\W+(?:c\)|\d{4})|c\) \d{4}|all rights reserved).*", re.MULTILINE)
+_LOWEST_SCORE = 0.9  # Below it, askalono names the nearest license to a text that is another one.
+
+_HEADER_BYTES = 4096  # An SPDX line counts only this near to the start, and with nothing but comment marks before it.
+_SPDX_ID = rb"\(*[A-Za-z0-9](?:[\w.+-]*[\w+])?\)*"
+_SPDX_LINE = re.compile(
+    rb"^(?:\xef\xbb\xbf|<\?php|dnl|REM|[^\w\n\"'`]|'[ \t]|\"\"\")*+"
+    rb"SPDX-License-Identifier:[ \t]*(%s(?: +(?i:AND|OR|WITH) +%s)*)" % (_SPDX_ID, _SPDX_ID),
+    re.MULTILINE,
+)
+
+
+def is_license_file(name: str) -> bool:
+    """LICENSE, COPYING.txt or LICENSE-MIT, but not License.java."""
+    return _FILE_NAME.fullmatch(name) is not None and languages.of_path(name) in _PROSE
+
+
+def joined(licenses: Iterable[str | None]) -> str | None:
+    """The licenses of one folder's license files. None if no file's is known."""
+    ids = {each for expression in filter(None, licenses) for each in expression.split(" AND ")}
+    return " AND ".join(sorted(ids)) or None
+
+
+def of_text(data: bytes) -> str | None:
+    """The SPDX id of a license file."""
+    declared = _SPDX_LINE.search(data[:_HEADER_BYTES])
+    if declared:
+        return _expression(declared)
+    text = _COPYRIGHT_LINE.sub("", data.decode(errors="replace").lower())
+    return _identify(" ".join(re.findall(r"\w+", text)))
+
+
+@functools.lru_cache(maxsize=256)
+def _identify(words: str) -> str | None:
+    """askalono takes 0.2 s for each text, so its answers are kept on disk. Most licenses differ only in the owner."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    answer_file = os.path.join(cache, "datakit", "licenses", xxhash.xxh3_128_hexdigest(words.encode()))
+    with contextlib.suppress(OSError, UnicodeError):
+        return storage.read_bytes(answer_file).decode() or None
+    import askalono
+
+    found = askalono.identify(words)
+    name = found.name if found.score >= _LOWEST_SCORE else ""
+    with contextlib.suppress(OSError, storage.StorageError):  # The home folder may be read-only.
+        os.makedirs(os.path.dirname(answer_file), exist_ok=True)
+        unfinished = f"{answer_file}.{os.getpid()}"
+        with open(unfinished, "w") as file:
+            file.write(name)
+        os.replace(unfinished, answer_file)
+    return name or None
+
+
+def from_folders(batch: pa.RecordBatch, folder_licenses: Mapping[str, str | None]) -> pa.RecordBatch:
+    """The batch of an archive's files, each with the license of the nearest folder that has a license file."""
+    found = []
+    for path in batch["path"].to_pylist():
+        folder = parent(path or "")
+        while folder and folder not in folder_licenses:
+            folder = parent(folder)
+        found.append(folder_licenses.get(folder))
+    return documents.with_column(batch, "license", strings(found))
+
+
+def from_spdx_lines(batch: pa.RecordBatch, overrule: bool) -> pa.RecordBatch:
+    """The batch with the license that each document declares. It replaces a known one only if it may `overrule`."""
+    if not overrule and not batch["license"].null_count:
+        return batch
+    texts = from_column(batch["content"])
+    declaring = _rows_with_spdx(texts.values, texts.offsets)
+    if not declaring:
+        return batch
+    found = batch["license"].to_pylist()
+    for row in declaring:
+        line = _SPDX_LINE.search(texts.item(row)[:_HEADER_BYTES].tobytes())
+        if line and (overrule or found[row] is None):
+            found[row] = _expression(line)
+    return documents.with_column(batch, "license", strings(found))
+
+
+def _rows_with_spdx(values: np.ndarray, offsets: np.ndarray) -> list[int]:
+    """The texts that hold "PDX". X is rare, so this is several times faster than a search for the whole word."""
+    places = np.flatnonzero(values[2:] == ord("X"))
+    places = places[(values[places] == ord("P")) & (values[places + 1] == ord("D"))]
+    return sorted(set((np.searchsorted(offsets, places, "right") - 1).tolist()))
+
+
+def _expression(line: re.Match[bytes]) -> str:
+    """The line's licenses as written, without brackets around them all, or one that only closes its comment."""
+    text = " ".join(line[1].decode().split())
+    return text.strip("()") if "(" not in text[1:] and ")" not in text[:-1] else text
