@@ -146,7 +146,7 @@ class EditorMaker(BaseMaker[InfillCommand]):
     def _count_sentinels(self, columns: list[IdColumn]) -> int:
         is_control = self.encoder.tokenizer.is_control
         constant = [column for column in columns if column.is_constant]
-        return sum(int(is_control[column.ids].sum()) * np.count_nonzero(column.lengths) for column in constant)
+        return sum(int(is_control[column.ids].sum() * np.count_nonzero(column.lengths)) for column in constant)
 
 
 def _without_dropped_quotes(wanted: Array, owners: Array, quoted: Array, document_count: int) -> Array:

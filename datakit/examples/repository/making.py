@@ -111,7 +111,7 @@ class RepositoryMaker(BaseMaker[InfillCommand]):
             ids = join_groups(self._ids(files, examples[group], targets[group], choose, ledger) for group in groups)
         labels = self._middle_labels(ids) if self.settings.infill.train_on == "middle" else None
         self.record(ledger, batch, tokens, *_token_shares(examples, ids.lengths, paths.ids.lengths))
-        self.count(ledger, ids, labels, np.count_nonzero(self.encoder.tokenizer.is_control[ids.values]))
+        self.count(ledger, ids, labels, int(np.count_nonzero(self.encoder.tokenizer.is_control[ids.values])))
         return Examples(ids, take(from_column(batch["source"]), owners), numbers.astype(np.int32), labels)
 
     def _tokenize(self, texts: Ragged) -> Tokens:

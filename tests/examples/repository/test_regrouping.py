@@ -1,6 +1,9 @@
 import functools
+import itertools
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import datakit
@@ -10,6 +13,7 @@ from datakit.examples.repository import making as repositories
 from datakit.examples.repository import regrouping
 from tests import tokenizers as small
 from tests.examples.repository.support import TWO, corpus, files_of, infill, shown, table
+from tests.examples.support import run
 from tests.outputs import jsonl, shard_bytes
 
 
@@ -105,3 +109,32 @@ def test_the_output_may_be_a_url(tmp_path):
     url = f"memory://{tmp_path.name}/out"
     infill(tmp_path, corpus(), task_bytes=8000, out=url)
     assert datakit.verify(url, source=True) == datakit.verify(local, source=True)
+
+
+@pytest.mark.parametrize("flags", [{"repo_level": True}, {"preset": "editor"}], ids=["repository", "editor"])
+def test_rows_that_hold_repositories_give_the_examples_of_a_flat_table(tmp_path, flags):
+    """The layout is that of The Stack v3."""
+    records = sorted(corpus(6), key=lambda record: record["repo_name"])
+    rows = [
+        {
+            "repo_path": name,
+            "repo_id": number,
+            "commit_id": f"{number:040}",
+            "files": [{"file_path": file["path"], "content": file["content"], "language": "Python"} for file in files],
+        }
+        for number, (name, files) in enumerate(itertools.groupby(records, lambda record: record["repo_name"]))
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "stack.parquet", row_group_size=2)
+    settings = {"seq_len": 512, "valid_fraction": 0.4, "valid_by": "repository", **flags}
+    flat = run(tmp_path / "flat", records, **settings)
+    out = tmp_path / "out"
+    datakit.infill(
+        tmp_path / "stack.parquet", out=out, tokenizer=small.folder("gpt2"), filters="none", rate=1, **settings
+    )
+    for split in ("train", "validation"):
+        assert sorted(shown(out, split)) == sorted(shown(flat, split)) != []
+    assert datakit.verify(out, source=True)["documents"] == len(records)
+    listed = pq.read_table(out / "documents").to_pylist()
+    assert {(row["repository"], row["commit"]) for row in listed} == {
+        (row["repo_path"], row["commit_id"]) for row in rows
+    }
