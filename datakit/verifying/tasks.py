@@ -32,9 +32,8 @@ from datakit.runtime.tasks import Task
 from datakit.shards.ledger import read_listed
 from datakit.shards.manifest import InputEntry, Shard
 from datakit.shards.output import DROPPED, Output, TokenOutput, check_side_files, open_output
-from datakit.sources.corpus import Corpus, SourcePortion
+from datakit.sources.corpus import TRAIN, Corpus, SourcePortion
 from datakit.sources.settings import ReadingSettings
-from datakit.sources.splits import TRAIN
 from datakit.verifying.shards import TokenChecker, check_documents, stray_files, wrong_counts
 
 _MOST_PROBLEMS = 20
