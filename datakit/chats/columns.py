@@ -61,8 +61,8 @@ def merged_columns(names: Iterable[str], column: str | None, variables: tuple[st
 @functools.lru_cache(256)
 def columns_by_part(names: tuple[str, ...], column: str | None, variables: tuple[str, ...]) -> dict[str, list[str]]:
     """The table's columns for each part of a chat that it has. Nothing, if it holds no chats."""
-    parts = {part: matching(names, patterns) for part, patterns in PARTS.items()}
-    is_exchange = parts["answer"] and matching(names, PROMPTS)
+    parts = {part: _matching(names, patterns) for part, patterns in PARTS.items()}
+    is_exchange = parts["answer"] and _matching(names, PROMPTS)
     if column is not None:
         named = [column] if column in names else [name for name in names if snake_case(name) == snake_case(column)]
         if not named:
@@ -76,14 +76,14 @@ def columns_by_part(names: tuple[str, ...], column: str | None, variables: tuple
         parts["calls"] = []  # They are a count or a summary.
 
     own = {name for part in ("messages", "answer", "system", "tools") for name in parts[part]}
-    own.update(matching(names, PROMPTS))
+    own.update(_matching(names, PROMPTS))
     read = [name for name in names if name in variables or snake_case(name) in variables]
     parts["variables"] += [name for name in read if name not in own]
     parts["prompt"] = [name for name in parts["prompt"] if name not in parts["variables"]]
     return {part: columns for part, columns in parts.items() if columns}
 
 
-def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     spellings = {name: snake_case(name) for name in names}
     found = (name for pattern in patterns for name in spellings if fnmatch.fnmatchcase(spellings[name], pattern))
     return list(dict.fromkeys(found))
@@ -92,12 +92,12 @@ def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
 def _parts_for_named_column(named: str, parts: dict[str, list[str]]) -> dict[str, list[str]]:
     """What --column changes. It may name the answers, the prompts, or else the whole chats."""
     changes: dict[str, list[str]] = {"messages": [], "rejected": [named] if named in parts["rejected"] else []}
-    has_prompt = matching(parts["prompt"], PROMPTS)
+    has_prompt = _matching(parts["prompt"], PROMPTS)
     if named in parts["chosen"] and parts["messages"]:
-        return changes | {"prompt": parts["messages"][:1] + matching(parts["prompt"], _CONTEXTS), "answer": [named]}
+        return changes | {"prompt": parts["messages"][:1] + _matching(parts["prompt"], _CONTEXTS), "answer": [named]}
     if named in parts["chosen"] + parts["answer"] and (has_prompt or parts["messages"]):
         return changes | {"prompt": parts["prompt"] if has_prompt else parts["messages"][:1], "answer": [named]}
     if named in has_prompt and parts["answer"]:
-        inputs = matching(parts["prompt"], ("input", "context")) if snake_case(named) == "instruction" else []
+        inputs = _matching(parts["prompt"], ("input", "context")) if snake_case(named) == "instruction" else []
         return changes | {"prompt": [named, *inputs]}
     return changes | {part: [] for part in _REPEATING_PARTS} | {"messages": [named]}

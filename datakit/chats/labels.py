@@ -16,6 +16,7 @@ import numpy as np
 from datakit.arrays.copying import copy_ranges, take_ranges
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, from_texts, offsets_of
+from datakit.arrays.utf8 import starts_character
 from datakit.chats.messages import Message
 from datakit.chats.rendering import Rendered
 from datakit.chats.values import PHRASE, leaves
@@ -62,6 +63,16 @@ def encode_chats(encoder: Encoder, chats: list[Rendered]) -> EncodedChats:
     copy_ranges(ids.view(np.int32), first, np.maximum(stop - first, 0), labels, first)
     changed = np.diff(offsets_of(tokens.changed)[stretches.chat_offsets]) > 0
     return EncodedChats(Ragged(ids, id_offsets[stretches.chat_offsets]), labels, changed)
+
+
+def truncated_lengths(encoder: Encoder, ids: Ragged, seq_len: int) -> Array:
+    """The lengths that fit a row, ending at a whole character."""
+    lengths: Array = np.minimum(ids.lengths, seq_len)
+    spellings = encoder.spellings
+    for i in np.flatnonzero(lengths < ids.lengths).tolist():
+        while spellings and lengths[i] and not starts_character(spellings.item(ids.item(i)[lengths[i]])[0]):
+            lengths[i] -= 1
+    return lengths
 
 
 def _table(lists: list[list[int]], width: int) -> tuple[Array, Array]:

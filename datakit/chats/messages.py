@@ -103,7 +103,7 @@ class CallReader:
 
     def read(self, value: Any) -> list[Json]:
         """One call or a list of them, which may be JSON text."""
-        items = _listed(value)
+        items = _listed(value) if value else []
         return [self._call(item) for item in items if not _is_padding(item)]
 
     def _call(self, item: Any) -> Json:
@@ -171,6 +171,9 @@ def _read(item: Any, number: int, calls: CallReader) -> list[Message]:
         raise not_a_chat(f"message {number} is not an object")
     fields = {_folded(str(key)): value for key, value in item.items() if not is_null(value)}
     role = _role(fields, number)
+    only_value = next(iter(fields.values())) if len(fields) == 1 else None
+    if isinstance(only_value, str) and role != _CALL and not fields.keys().isdisjoint(_CONTENT_KEYS):
+        return [{"role": role, "content": only_value}]  # Most messages are no more than this.
     if fields.get("type") == "function_call":  # The items of OpenAI's Responses API.
         return [{"role": _CALL, "content": "", "tool_calls": calls.read(fields)}]
     if fields.get("type") == "function_call_output":
@@ -209,9 +212,7 @@ def _read(item: Any, number: int, calls: CallReader) -> list[Message]:
     if role in ("assistant", _CALL) and not _has_weight(weights | fields, f"message {number}"):
         message["weight"] = 0
     elif role == "assistant" and not all(_has_weight(part, f"a part of message {number}") for part in parts.typed):
-        raise Unusable(
-            "partial_weight", f"a part of message {number} has a weight of 0. Give one to the whole message."
-        )
+        raise Unusable("partial_weight", f"a part of message {number} has a weight of 0. Move it to the message.")
     message |= {key: value for key, value in without_nulls(fields).items() if not is_empty(value)}
     if "tool_responses" in message:
         return _around_responses(message, number)
@@ -241,8 +242,6 @@ def _folded(key: str) -> str:
 
 
 def _refuse_unsupported(fields: dict[str, Any], role: str, number: int) -> None:
-    if len(fields) == 1:
-        return
     for keys in (_CONTENT_KEYS, _REASONING_KEYS):
         texts = {fields[key].strip(): key for key in keys if isinstance(fields.get(key), str) and fields[key].strip()}
         if len(texts) > 1:

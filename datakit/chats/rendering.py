@@ -27,7 +27,6 @@ from datakit.chats.templates import (
 )
 from datakit.chats.turns import (
     LOST,
-    TAG,
     UNCLEAR,
     TurnFormat,
     Turns,
@@ -46,7 +45,6 @@ _PLAIN_KEY_COUNT = len(("role", "content"))
 ESCAPE = "\ufdd2"
 _ESCAPE_IN_JSON = "\\ufdd2"
 _SPACE = re.compile(r"\s*")
-_TAG_IN_ANSWER = re.compile("(?i)think|thought|reason|answer|response|tool")
 
 
 class Rendered(NamedTuple):
@@ -246,22 +244,6 @@ class Renderer:
         sample = [sample_message("system"), *sample_chat("assistant")]
         found = [self._template(True).attempt(chat, {"tools": SAMPLE_TOOLS}) for chat in (sample, sample[1:])]
         return any(SAMPLE_TOOL_NAME in located.text for located in found if located)
-
-
-def variables_and_tags(config: dict[str, Any], date: str | None) -> tuple[tuple[str, ...], set[str]]:
-    """The variables that a tokenizer's template reads, and the tags, such as <|im_end|>, that it writes between turns.
-
-    Raises whatever the template does on a question and its answer.
-    """
-    config = {"eos_token": "", **config}  # A tokenizer that lacks one gets it later.
-    try:
-        template = AdaptedTemplate(ChatTemplate(config, date, with_tools=False), with_tools=False)
-    except Exception:  # Some templates are only for chats with tools.
-        template = AdaptedTemplate(ChatTemplate(config, date, with_tools=True), with_tools=True)
-    chat = sample_chat("assistant") * 2
-    located = template.attempt([sample_message("system"), *chat], {}) or template.attempt(chat, {})
-    tags = {tag for tag in re.findall(TAG, located.text if located else "") if not _TAG_IN_ANSWER.search(tag)}
-    return tuple(sorted(template.source.variables)), tags
 
 
 def _check_documents_are_written(text: str, holders: list[dict[str, Any]]) -> None:

@@ -15,6 +15,7 @@ from datakit.documents import MALFORMED
 
 PHRASE = re.compile(r"""[^"'\\<>&\x00-\x1f]+""")  # Text that a template writes as it is, or at most as ASCII JSON.
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _FALSE_WORDS = ("false", "no", "0", "0.0")
 _WORD_BREAK = re.compile(r"[ -]|(?<=[a-z])(?=[A-Z][a-z])")
 # pandas writes a list from Parquet as numpy prints it: without commas, and with each inner list in array(...).
@@ -120,7 +121,7 @@ def _each(change: Any, value: Any) -> Any:
 
 def to_text(value: Any) -> str:
     """JSON as templates write it. A chat's own bytes are these too, and the validation split goes by them."""
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return _ENCODER.encode(value)
 
 
 def chat_text(content: str, with_system: bool = True) -> str:

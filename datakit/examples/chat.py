@@ -1,8 +1,6 @@
 """Chats: each example is one chat in its model's template, with labels on the assistant's words."""
 
 import dataclasses
-import datetime
-import os
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -14,11 +12,11 @@ from datakit import documents, storage
 from datakit.arrays.copying import take, take_ranges
 from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, from_column, from_texts, offsets_of
-from datakit.chats.labels import encode_chats, wrong_label
-from datakit.chats.rendering import Rendered, Renderer, variables_and_tags
-from datakit.chats.reporting import chat_warnings, count_turns
+from datakit.chats.labels import encode_chats, truncated_lengths, wrong_label
+from datakit.chats.rendering import Rendered, Renderer
+from datakit.chats.runs import chat_warnings, choose_template, count_turns, template_date, variables_and_tags
 from datakit.chats.values import Unusable
-from datakit.errors import DatakitError, UsageError
+from datakit.errors import UsageError
 from datakit.examples.digests import DigestIndex, DigestWriter, pieces_match
 from datakit.examples.formats import Format
 from datakit.examples.kind import Kind, Maker
@@ -26,7 +24,6 @@ from datakit.examples.reading import ExampleReader, IndexedExample, Mismatch, Pa
 from datakit.examples.settings import TokenizeCommand
 from datakit.filters.rules import filter_documents, text_failures, token_failures
 from datakit.filters.settings import FilterSettings
-from datakit.runtime.outputs import saved_identity
 from datakit.shards.examples import IGNORED, Examples, id_dtype
 from datakit.shards.ledger import Ledger
 from datakit.shards.manifest import TokenManifest
@@ -34,7 +31,6 @@ from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import Tokenizer
 
 _NO_TEXT = Rendered(b"", [], [], [])
-_UTF8_CONTINUATIONS = range(0x80, 0xC0)
 
 
 class ChatMaker:
@@ -51,7 +47,9 @@ class ChatMaker:
         contents = batch["content"].to_pylist()
         batch, rendered = self._render(batch, contents)
         ids, labels, changed = encode_chats(self._encoder, rendered)
-        lengths = self._truncated(ids) if self._settings.tokenize.overflow == "truncate" else ids.lengths
+        lengths = ids.lengths
+        if self._settings.tokenize.overflow == "truncate":
+            lengths = truncated_lengths(self._encoder, ids, self._settings.example.seq_len)
         starts = ids.offsets[:-1]
         trained_before = offsets_of(labels != IGNORED)
         # Nothing predicts an example's first token, so it does not count.
@@ -100,15 +98,6 @@ class ChatMaker:
             for name, values in (("reason", reasons), ("detail", details)):
                 batch = documents.with_column(batch, name, pa.array(values, pa.large_string()))
         return batch, rendered
-
-    def _truncated(self, ids: Ragged) -> Array:
-        """The lengths that fit a row, ending at a whole character."""
-        lengths: Array = np.minimum(ids.lengths, self._settings.example.seq_len)
-        spellings = self._encoder.spellings
-        for i in np.flatnonzero(lengths < ids.lengths).tolist():
-            while spellings and lengths[i] and spellings.item(ids.item(i)[lengths[i]])[0] in _UTF8_CONTINUATIONS:
-                lengths[i] -= 1
-        return lengths
 
 
 def _said(content: str) -> str:
@@ -182,22 +171,11 @@ class ChatKind(Kind[TokenizeCommand]):
         own = settings.tokenize
         if own.overflow == "split" or own.suffix:
             raise UsageError("A chat is never split and takes no --suffix. Its --overflow is drop or truncate.")
-        if own.chat_template:
-            is_inline = "{{" in own.chat_template or "{%" in own.chat_template
-            config["chat_template"] = own.chat_template if is_inline else _read_template(own.chat_template)
-        if not config.get("chat_template"):
-            raise DatakitError(
-                f'The tokenizer "{settings.tokenizer.tokenizer}" has no chat template. '
-                "Give a chat model as --tokenizer, or add --chat-template."
-            )
-        date = _date(settings, str(config["chat_template"]))
+        choose_template(own.chat_template, settings.tokenizer.tokenizer, config)
+        resumed = None if settings.run.overwrite else storage.normalize(settings.out)
+        date = template_date(own.chat_date, config, resumed)
         own = dataclasses.replace(own, overflow=own.overflow or "drop", chat_date=date)
-        try:
-            variables, tags = variables_and_tags(config, date)
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise DatakitError(
-                f"The chat template fails on a question and its answer: {error}. Mend it, or give --chat-template."
-            ) from None
+        variables, tags = variables_and_tags(config, date)
         for token in spec.get("added_tokens") or []:
             token["special"] |= token["content"] in tags  # Or a message that spells one would start a turn.
         source = dataclasses.replace(settings.source, template_columns=settings.source.template_columns or variables)
@@ -212,24 +190,3 @@ class ChatKind(Kind[TokenizeCommand]):
 
     def warnings(self, manifest: TokenManifest) -> list[str]:
         return chat_warnings(manifest, storage.normalize(self.settings.out))
-
-
-def _read_template(path: str) -> str:
-    try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            return file.read()
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or "not UTF-8"
-        raise DatakitError(f"{path}: {cause}. Give --chat-template a Jinja template, or a file with one.") from None
-
-
-def _date(settings: TokenizeCommand, template: str) -> str | None:
-    """The date that the template is told. A run keeps its date when it resumes a day later."""
-    date = settings.tokenize.chat_date
-    if not date and "strftime_now" in template:
-        earlier = None if settings.run.overwrite else saved_identity(storage.normalize(settings.out))
-        date = str((earlier and earlier.settings.get("chat_date")) or datetime.date.today())
-    try:
-        return datetime.date.fromisoformat(date).isoformat() if date else None
-    except ValueError:
-        raise UsageError(f'--chat-date "{date}" is no date. Write it as year-month-day: 2026-12-25.') from None

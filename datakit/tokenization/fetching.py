@@ -159,9 +159,9 @@ def _read_config(files: dict[str, Path]) -> Json:
         config = read(_PROCESSOR_TEMPLATE) | own | read(_SPECIAL_TOKENS)
         config[_LISTED] = {str(number): {"content": text} for text, number in read(_ADDED_TOKENS).items()}
     if _TEMPLATE in files:
-        config["chat_template"] = _read_template(files[_TEMPLATE])
+        config["chat_template"] = read_template(files[_TEMPLATE])
     if _TOOL_TEMPLATE in files and isinstance(config.get("chat_template"), str):
-        templates = {"default": config["chat_template"], "tool_use": _read_template(files[_TOOL_TEMPLATE])}
+        templates = {"default": config["chat_template"], "tool_use": read_template(files[_TOOL_TEMPLATE])}
         config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
     if isinstance(config.get("extra_special_tokens"), dict):
         config |= config.pop("extra_special_tokens")
@@ -239,11 +239,12 @@ def _with_config_settings(name: str, spec: Json, config: Json) -> Json:
     return spec | changes | {"decoder": sentencepiece_decoder(has_leading_space=True)}
 
 
-def _read_template(path: Path) -> str:
+def read_template(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise DatakitError(f"{path}: not UTF-8. Save it in that encoding.") from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or "not UTF-8"
+        raise DatakitError(f"{path}: {cause}. Give --chat-template a Jinja template, or a file with one.") from None
 
 
 def _read(path: Path) -> bytes:

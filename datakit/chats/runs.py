@@ -1,15 +1,26 @@
-"""What a run counts about its chats, and what it says of those that were dropped or kept with something missing."""
+"""What surrounds a run on chats: choosing and trying its template first, and then its counts and warnings."""
 
+import datetime
+import re
 from collections import Counter
+from pathlib import Path
 
 import pyarrow.parquet as pq
 
 from datakit import storage
 from datakit.chats.rendering import Rendered
+from datakit.chats.templates import AdaptedTemplate, ChatTemplate, sample_chat, sample_message
+from datakit.chats.turns import TAG
+from datakit.errors import DatakitError, UsageError
+from datakit.runtime.outputs import saved_identity
 from datakit.shards.ledger import Ledger
 from datakit.shards.manifest import Manifest
 from datakit.shards.output import DROPPED
+from datakit.tokenization.fetching import read_template
+from datakit.tokenization.tokenizer import Json
 from datakit.wording import counted, one_line
+
+_TAG_IN_ANSWER = re.compile("(?i)think|thought|reason|answer|response|tool")
 
 # The reasons for a drop that the summary explains. Each has a way out, unless the drop's own detail gives it.
 _DROPS = {
@@ -26,6 +37,47 @@ _KEPT = {
     "without_stop_token": "an answer that no token ends, so it does not teach the model to stop. Give a "
     "--chat-template that ends every answer.",
 }
+
+
+def choose_template(given: str | None, tokenizer_name: str, config: Json) -> None:
+    """Put the template that --chat-template gives, as Jinja or as a file, into the tokenizer's config."""
+    if given:
+        is_inline = "{{" in given or "{%" in given
+        config["chat_template"] = given if is_inline else read_template(Path(given).expanduser())
+    if not config.get("chat_template"):
+        raise DatakitError(
+            f'The tokenizer "{tokenizer_name}" has no chat template. '
+            "Give a chat model as --tokenizer, or add --chat-template."
+        )
+
+
+def template_date(given: str | None, config: Json, resumed_folder: str | None) -> str | None:
+    """The date that the template is told. A run keeps its date when it resumes a day later."""
+    date = given
+    if not date and "strftime_now" in str(config["chat_template"]):
+        earlier = saved_identity(resumed_folder) if resumed_folder else None
+        date = str((earlier and earlier.settings.get("chat_date")) or datetime.date.today())
+    try:
+        return datetime.date.fromisoformat(date).isoformat() if date else None
+    except ValueError:
+        raise UsageError(f'--chat-date "{date}" is no date. Write it as year-month-day: 2026-12-25.') from None
+
+
+def variables_and_tags(config: Json, date: str | None) -> tuple[tuple[str, ...], set[str]]:
+    """The variables that the template reads, and the tags, such as <|im_end|>, that it writes between turns."""
+    config = {"eos_token": "", **config}  # A tokenizer that lacks one gets it later.
+    for with_tools in (False, True):  # Some templates are only for chats with tools.
+        try:
+            template = AdaptedTemplate(ChatTemplate(config, date, with_tools), with_tools)
+            break
+        except Exception as error:  # A template is a program, and can raise anything.
+            problem = f"The chat template fails on a question and its answer: {error}."
+    else:
+        raise DatakitError(f"{problem} Mend it, or give --chat-template.")
+    chat = sample_chat("assistant") * 2
+    located = template.attempt([sample_message("system"), *chat], {}) or template.attempt(chat, {})
+    tags = {tag for tag in re.findall(TAG, located.text if located else "") if not _TAG_IN_ANSWER.search(tag)}
+    return tuple(sorted(template.source.variables)), tags
 
 
 def count_turns(chats: list[Rendered], added_ids: dict[str, int], ledger: Ledger) -> None:
