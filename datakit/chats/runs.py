@@ -65,7 +65,7 @@ def template_date(given: str | None, config: Json, resumed_folder: str | None) -
 
 def variables_and_tags(config: Json, date: str | None) -> tuple[tuple[str, ...], set[str]]:
     """The variables that the template reads, and the tags, such as <|im_end|>, that it writes between turns."""
-    config = {"eos_token": "", **config}  # A tokenizer that lacks one gets it later.
+    config = {"eos_token": "<eos>", **config}  # A tokenizer that lacks one gets it later.
     for with_tools in (False, True):  # Some templates are only for chats with tools.
         try:
             template = AdaptedTemplate(ChatTemplate(config, date, with_tools), with_tools)

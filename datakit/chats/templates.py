@@ -23,6 +23,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from datakit.chats.messages import Message
 from datakit.chats.values import map_strings, to_text
+from datakit.tokenization.tokenizer import named_tokens
 
 # The variables whose values a template writes around each `{% generation %}` block.
 BLOCK_START = "_generation_start"
@@ -66,10 +67,10 @@ class ChatTemplate:
         if not isinstance(source, str):
             named = {each["name"]: each["template"] for each in source}
             source = named["tool_use" if with_tools and "tool_use" in named else "default"]
-        tokens = {key: text for key, text in config.items() if key.endswith("_token")}
+        self._defaults = {"tools": None, "documents": None, **named_tokens(config)}
         self.has_generation_blocks = _GENERATION_TAG.search(source) is not None
         self._source = source
-        self._compiled = _compile(source, date, tokens)
+        self._compiled = _compile(source, date)
 
     @property
     def variables(self) -> set[str]:
@@ -87,7 +88,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], variables: dict[str, Any], prompt: bool = False) -> str:
         """`variables` are the chat's tools and template arguments. `prompt` asks for the generation prompt."""
-        given = {"tools": None, "documents": None, **variables, "messages": messages, "add_generation_prompt": prompt}
+        given = {**self._defaults, **variables, "messages": messages, "add_generation_prompt": prompt}
         return self._compiled.render(given)
 
 
@@ -113,7 +114,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
 
-def _compile(source: str, date: str | None, tokens: dict[str, Any]) -> jinja2.Template:
+@functools.lru_cache(4)
+def _compile(source: str, date: str | None) -> jinja2.Template:
     """transformers builds the same environment, but importing it takes seconds."""
 
     def refuse(message: str) -> NoReturn:
@@ -124,7 +126,7 @@ def _compile(source: str, date: str | None, tokens: dict[str, Any]) -> jinja2.Te
 
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     environment.filters["tojson"] = to_json
-    environment.globals.update(tokens, raise_exception=refuse)
+    environment.globals["raise_exception"] = refuse
     if date:
         environment.globals["strftime_now"] = datetime.datetime.fromisoformat(date).strftime
     template = environment.from_string(source)

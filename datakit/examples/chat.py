@@ -22,7 +22,7 @@ from datakit.examples.formats import Format
 from datakit.examples.kind import Kind, Maker
 from datakit.examples.reading import ExampleReader, IndexedExample, Mismatch, ParsedExample, SourceDocument, TextRange
 from datakit.examples.settings import TokenizeCommand
-from datakit.filters.rules import filter_documents, text_failures, token_failures
+from datakit.filters.rules import filter_documents, token_failures
 from datakit.filters.settings import FilterSettings
 from datakit.shards.examples import IGNORED, Examples, id_dtype
 from datakit.shards.ledger import Ledger
@@ -41,11 +41,13 @@ class ChatMaker:
         self._renderer = Renderer(encoder.tokenizer, settings.tokenize.chat_date)
 
     def screen(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        return filter_documents(batch, FilterSettings())
+        filters = self._settings.filters
+        if filters == FilterSettings("none"):
+            return filter_documents(batch, filters)
+        return filter_documents(batch, filters, from_texts(map(_said, batch["content"].to_pylist())))
 
     def make(self, batch: pa.RecordBatch, ledger: Ledger) -> Examples:
-        contents = batch["content"].to_pylist()
-        batch, rendered = self._render(batch, contents)
+        batch, rendered = self._render(batch)
         ids, labels, changed = encode_chats(self._encoder, rendered)
         lengths = ids.lengths
         if self._settings.tokenize.overflow == "truncate":
@@ -55,10 +57,7 @@ class ChatMaker:
         # Nothing predicts an example's first token, so it does not count.
         trained = trained_before[starts + lengths] - trained_before[starts + np.minimum(lengths, 1)]
 
-        failures: list[tuple[str, Array]] = []
-        if self._settings.filters != FilterSettings("none"):
-            failures += text_failures(from_texts(map(_said, contents)), self._settings.filters)
-        failures += token_failures(ids.lengths, self._settings.token_filters)
+        failures = list(token_failures(ids.lengths, self._settings.token_filters))
         failures += [("too_long", lengths > self._settings.example.seq_len), ("no_assistant_token", trained == 0)]
         for reason, mask in failures:
             batch = documents.drop(batch, mask, reason)
@@ -82,8 +81,9 @@ class ChatMaker:
         sources = take(from_column(batch["source"]), kept)
         return Examples(narrow, sources, np.zeros(len(kept), np.int32), kept_labels.values)
 
-    def _render(self, batch: pa.RecordBatch, contents: list[str]) -> tuple[pa.RecordBatch, list[Rendered]]:
+    def _render(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, list[Rendered]]:
         """The chats as text, and the batch with those dropped that cannot be labelled."""
+        contents = batch["content"].to_pylist()
         rendered = []
         reasons: list[str | None] = [None] * len(contents)
         details: list[str | None] = [None] * len(contents)
@@ -102,7 +102,8 @@ class ChatMaker:
 
 def _said(content: str) -> str:
     """What the character filters measure: the messages' text, a line apart."""
-    return "\n".join(message["content"] for message in msgspec.json.decode(content)["messages"])
+    messages = msgspec.json.decode(content)["messages"] if content else []
+    return "\n".join(message["content"] for message in messages)
 
 
 class ChatReader(ExampleReader[TokenizeCommand]):

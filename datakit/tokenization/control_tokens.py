@@ -7,6 +7,7 @@ Tags that a model writes inside an answer, such as <think> and <tool_call>, are 
 out in their messages, and servers must be able to read them in a model's output.
 """
 
+import re
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -60,7 +61,14 @@ FAMILIES = {
     "GLM": Family(others=("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>", "<|observation|>")),
 }
 
-CONTROL_TOKENS = frozenset(token for family in FAMILIES.values() for tokens in family for token in tokens)
+_KNOWN = frozenset(token for family in FAMILIES.values() for tokens in family for token in tokens)
+# For other families: a tag whose name has one of these words, such as <fim-pad>.
+_USUAL_NAME = re.compile(r"(?i)<(.*[^a-z])?(fim|pad|bos|eos|eot)([^a-z].*)?>")
+
+
+def is_control_token(text: str) -> bool:
+    """Whether an added token is a control token, whatever its tokenizer says."""
+    return text in _KNOWN or _USUAL_NAME.fullmatch(text) is not None
 
 
 def middle_ends(vocab: Container[str]) -> list[str]:

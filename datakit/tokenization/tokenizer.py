@@ -20,7 +20,7 @@ from datakit.arrays.ragged import Ragged, from_texts, offsets_of, read_only, rep
 from datakit.errors import DatakitError
 from datakit.shards.manifest import TokenizerEntry
 from datakit.shards.output import SAVED_TOKENIZER_FILES, TOKENIZER_FILES
-from datakit.tokenization.control_tokens import CONTROL_TOKENS
+from datakit.tokenization.control_tokens import is_control_token
 
 Json = dict[str, Any]
 
@@ -261,7 +261,7 @@ def prepare(
     Truncation, padding and dropout are turned off, since they lose tokens or make them random.
     """
     try:
-        tokenizer, added = _with_sentinels(spec, config, list(sentinels), {*CONTROL_TOKENS, *controls})
+        tokenizer, added = _with_sentinels(spec, config, list(sentinels), set(controls))
         bos_id = tokenizer.bos_id
     except Exception as error:  # `tokenizers` raises bare Exceptions.
         raise DatakitError(f"{name}: not a tokenizer that `tokenizers` can load ({error}). Check the file.") from None
@@ -304,7 +304,7 @@ def _with_sentinels(spec: Json, config: Json, sentinels: list[str], controls: se
     tokens = {token["content"]: dict(token) for token in spec.get("added_tokens") or []}
     for text in wanted:
         tokens.setdefault(text, {"id": vocab[text], "content": text, **PLAIN_TOKEN})
-    for text in tokens.keys() & {*wanted, *controls, *named.values()}:
+    for text in tokens.keys() & {*wanted, *controls, *named.values(), *filter(is_control_token, tokens)}:
         tokens[text]["special"] = True
     spec["added_tokens"] = sorted(tokens.values(), key=lambda token: token["id"])
 

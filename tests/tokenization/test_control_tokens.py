@@ -28,7 +28,7 @@ def test_a_token_that_one_family_writes_inside_a_turn_does_not_end_it():
 
 @pytest.mark.parametrize("name", ["qwen2", "llama2"])
 def test_a_control_token_that_is_not_marked_special_stays_text(name):
-    controls = ["<|fim_pad|>", "<|file_separator|>", "<｜User｜>", "<|EOT|>", "<start_of_turn>", "<|filename|>"]
+    controls = ["<|fim_pad|>", "<|file_separator|>", "<｜User｜>", "<|EOT|>", "<start_of_turn>", "<[fim-pad]>"]
     original = small.reference(small.folder(name))
     expected = original.encode(" ".join(controls), add_special_tokens=False).ids
     original.add_tokens(controls)
