@@ -212,7 +212,7 @@ def _answer(row: _Row, calls: CallReader) -> list[Message]:
 def _prompt(row: _Row, calls: CallReader) -> list[Message]:
     """The messages that one column holds, or else one message with the text of all the prompt's columns."""
     cells = row.cells("prompt")
-    texts = {}
+    texts: dict[str, str] = {}
     for name, cell in cells.items():
         kind = snake_case(name)
         messages = _messages_in(cell, calls) if kind in PROMPTS + PARTS["messages"] else None
