@@ -124,18 +124,25 @@ def _show_origins(folder: str, by: str | None, split: str | None, full: bool, as
     elif html is not None:
         print(aligned([("page", html)]))
     else:
-        show_breakdowns(breakdowns.values())
+        show_breakdowns(list(breakdowns.values()))
 
 
 def _show_step(
     folders: list[str], step: int, split: str | None, batch_size: int | None, seed: int | None, as_json: bool
 ) -> None:
-    from datakit.inspecting.step import describe_step, step_table
-    from datakit.trainers.core.data import parse_mix
+    from datakit.inspecting.step import describe_run_step, describe_step, step_table
+    from datakit.loading.mixes import parse_mix
+    from datakit.shards.output import is_training_run
 
-    if batch_size is None:
-        raise UsageError("--step needs the run's --global-batch-size, and its --seed if that was not 0.")
-    batch = describe_step(parse_mix(folders), split or "train", batch_size, seed or 0, step)
+    first = storage.normalize(folders[0])
+    if is_training_run(first):
+        if len(folders) > 1 or (split, batch_size, seed) != (None, None, None):
+            raise UsageError(f"{first}: a trainer's folder records its data, batch size and seed. Give only --step.")
+        batch = describe_run_step(first, step)
+    elif batch_size is None:
+        raise UsageError("--step needs a trainer's folder, or else the run's --global-batch-size and --seed.")
+    else:
+        batch = describe_step(parse_mix(folders), split or "train", batch_size, seed or 0, step)
     print(json.dumps(batch.to_dict(), indent=1) if as_json else step_table(batch))
 
 

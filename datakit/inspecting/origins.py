@@ -2,11 +2,13 @@
 
 import heapq
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from datakit.errors import DatakitError, suggest
+from datakit import storage
+from datakit.errors import DatakitError
 from datakit.shards import document_list
 from datakit.shards.document_list import Total
 from datakit.shards.output import DOCUMENTS, is_training_run, open_output
@@ -17,6 +19,22 @@ TITLES = {
     "license": "by license",
     "file": "in the largest files",
 }
+
+
+class TrainedRun(msgspec.Struct):
+    """What `inspect` reads of a trainer's run.json. A run of datakit 0.1 has none of it."""
+
+    settings: dict[str, Any] = {}  # The flags that choose the batches.
+    loader: dict[str, Any] = {}  # The Loader's state before the first step.
+    unlisted: list[str] = []  # The data folders that had no list of documents.
+
+    @classmethod
+    def read(cls, folder: str) -> "TrainedRun":
+        path = storage.join(folder, "run.json")
+        try:
+            return msgspec.json.decode(storage.read_bytes(path), type=cls)
+        except ValueError as error:
+            raise DatakitError(f"{path}: damaged, or not datakit's ({error}). Name the run's data instead.") from None
 
 
 class Origin(msgspec.Struct):
@@ -35,6 +53,7 @@ class Breakdown(msgspec.Struct):
     groups: list[Origin]  # The largest first.
     others: Total  # The groups that were left out, together.
     unlisted_tokens: int  # Those that `pack` took from outputs of datakit 0.1, which have no list.
+    unlisted_data: list[str]  # For a training run: the data that it had from datakit 0.1, which no figure includes.
 
     def bars(self) -> list[tuple[str, int | None, int]]:
         """Each bar's label, number of documents and size. The sizes add up to the whole."""
@@ -56,17 +75,18 @@ class Origins:
         self._split = split
         self._unit = "tokens"
         self._tokens = 0  # In one draw of the shards. A trainer's folder has none.
-        if not is_training_run(folder):
+        self._unlisted_data: list[str] = []
+        self.has_list = bool(document_list.files(folder))
+        if is_training_run(folder):
+            self._unlisted_data = TrainedRun.read(folder).unlisted
+            if split and self.has_list and not any(document_list.read(folder, ["split"], split)):
+                raise DatakitError(f'{folder}: was not trained on a split "{split}". Leave out --split.')
+        else:
             output = open_output(folder)
             shards = output.shards(split) if split else output.manifest.shards
             self._tokens = sum(shard.tokens for shard in shards if shard.draw == 0)
             if output.manifest.kind == "documents":
                 self._unit = "bytes"
-        elif split:
-            known = [name for name in document_list.totals(folder, "split") if name]
-            if known and split not in known:
-                raise DatakitError(f'{folder}: was not trained on a split "{split}". {suggest(split, known)}')
-        self.has_list = bool(document_list.files(folder))
 
     def breakdown(self, by: str, most: int | None) -> Breakdown:
         """The `most` largest groups, or all of them."""
@@ -83,7 +103,8 @@ class Origins:
             bytes=total.bytes - sum(group.bytes for group in groups),
             tokens=total.tokens - sum(group.tokens for group in groups),
         )
-        return Breakdown(by, self._unit, total, groups, others, max(self._tokens - total.tokens, 0))
+        unlisted_tokens = max(self._tokens - total.tokens, 0)
+        return Breakdown(by, self._unit, total, groups, others, unlisted_tokens, self._unlisted_data)
 
     def _rank(self, origin: Origin) -> tuple[int, str]:
         return -getattr(origin, self._unit), origin.name or ""

@@ -4,7 +4,9 @@ from typing import Any
 
 import msgspec
 
-from datakit.errors import UsageError
+from datakit.errors import DatakitError, UsageError
+from datakit.inspecting.origins import TrainedRun
+from datakit.loading.mixes import parse_mix
 from datakit.inspecting.rows import SplitRows
 from datakit.loading.loader import Loader, locate_batch
 from datakit.shards.examples import Examples
@@ -46,10 +48,27 @@ class StepBatch(msgspec.Struct):
         return dict(msgspec.to_builtins(self))
 
 
-def describe_step(mix: dict[str, float], split: str, global_batch_size: int, seed: int, step: int) -> StepBatch:
+def describe_run_step(folder: str, step: int) -> StepBatch:
+    """A step of the run in a trainer's folder, which records how its batches are chosen."""
+    run = TrainedRun.read(folder)
+    if not run.settings:
+        raise DatakitError(
+            f"{folder}: does not record its data. Name the run's --data folders, and give its --global-batch-size."
+        )
+    flags = run.settings
+    mix = parse_mix(flags["data"])
+    return describe_step(mix, flags["split"], flags["global_batch_size"], flags["seed"], step, run.loader)
+
+
+def describe_step(
+    mix: dict[str, float], split: str, global_batch_size: int, seed: int, step: int, state: dict[str, Any] | None = None
+) -> StepBatch:
+    """`state` is the Loader's. A run that continues an earlier one needs it, since it starts within its sources."""
     if step < 1:
         raise UsageError(f"--step counts from 1, as the trainers do, so it cannot be {step}. Add 1 to a Loader's step.")
     loader = Loader(mix, split, global_batch_size, seed=seed)
+    if state:
+        loader.load_state_dict(state)
     outputs = [open_tokens(folder) for folder in mix]
     readers = [SplitRows(output, split) for output in outputs]
     rows = []

@@ -1,7 +1,6 @@
 """A report in the terminal. All of the data passes through `printable`, and none is read as markup."""
 
 import math
-from collections.abc import Iterable
 
 from rich.console import Console
 from rich.text import Text
@@ -38,10 +37,12 @@ def show_report(report: OutputReport, full: bool) -> None:
         screen.show_legend({part.look for row in rows for example in row.examples for part in example.parts})
 
 
-def show_breakdowns(breakdowns: Iterable[Breakdown]) -> None:
+def show_breakdowns(breakdowns: list[Breakdown]) -> None:
     screen = _Screen(full=False, has_labels=False)
     for breakdown in breakdowns:
         screen.show_breakdown(breakdown)
+    for folder in breakdowns[0].unlisted_data:
+        print(one_line(f"Not included: {folder}, since datakit 0.1 did not list its documents."))
 
 
 class _Screen:
