@@ -76,10 +76,9 @@ class Origins:
         self._unit = "tokens"
         self._tokens = 0  # In one draw of the shards. A trainer's folder has none.
         self._unlisted_data: list[str] = []
-        self.has_list = bool(document_list.files(folder))
         if is_training_run(folder):
             self._unlisted_data = TrainedRun.read(folder).unlisted
-            if split and self.has_list and not any(document_list.read(folder, ["split"], split)):
+            if split and document_list.files(folder) and not any(document_list.read(folder, ["split"], split)):
                 raise DatakitError(f'{folder}: was not trained on a split "{split}". Leave out --split.')
         else:
             output = open_output(folder)
@@ -87,6 +86,7 @@ class Origins:
             self._tokens = sum(shard.tokens for shard in shards if shard.draw == 0)
             if output.manifest.kind == "documents":
                 self._unit = "bytes"
+        self.has_list = bool(document_list.files(folder))
 
     def breakdown(self, by: str, most: int | None) -> Breakdown:
         """The `most` largest groups, or all of them."""
