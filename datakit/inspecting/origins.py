@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -46,6 +46,13 @@ class Origin(msgspec.Struct):
     tokens: int
 
 
+class Bar(NamedTuple):
+    label: str
+    documents: int | None
+    size: int
+    length: float  # From 0 to 1.
+
+
 class Breakdown(msgspec.Struct):
     by: str
     unit: str  # What the groups are sorted and drawn by: "tokens", or "bytes" for an output of `clean`.
@@ -55,15 +62,18 @@ class Breakdown(msgspec.Struct):
     unlisted_tokens: int  # Those that `pack` took from outputs of datakit 0.1, which have no list.
     unlisted_data: list[str]  # For a training run: the data that it had from datakit 0.1, which no figure includes.
 
-    def bars(self) -> list[tuple[str, int | None, int]]:
-        """Each bar's label, number of documents and size. The sizes add up to the whole."""
-        bars: list[tuple[str, int | None, int]] = [
-            (group.name or "(unknown)", group.documents, getattr(group, self.unit)) for group in self.groups
+    def bars(self) -> list[Bar]:
+        """Their sizes add up to the whole. The remainder has no length, since it could dwarf every group."""
+        sizes = [getattr(group, self.unit) for group in self.groups]
+        largest = max(sizes, default=0) or 1
+        bars = [
+            Bar(group.name or "(unknown)", group.documents, size, size / largest)
+            for group, size in zip(self.groups, sizes, strict=True)
         ]
         if self.others.documents:
-            bars.append(("(all others)", self.others.documents, getattr(self.others, self.unit)))
+            bars.append(Bar("(all others)", self.others.documents, getattr(self.others, self.unit), 0))
         if self.unlisted_tokens:
-            bars.append(("(made by datakit 0.1, with no list)", None, self.unlisted_tokens))
+            bars.append(Bar("(made by datakit 0.1, with no list)", None, self.unlisted_tokens, 0))
         return bars
 
 

@@ -66,16 +66,14 @@ class _Screen:
     def show_breakdown(self, breakdown: Breakdown) -> None:
         """The names come last, since they can be of any length."""
         bars = breakdown.bars()
-        sizes = [size for _, _, size in bars]
-        whole = sum(sizes)
-        largest = max(sizes, default=0) or 1
+        whole = sum(bar.size for bar in bars)
         self._heading(f"{whole:,} {breakdown.unit} {TITLES[breakdown.by]}")
         width = max(len(f"{whole:,}"), len(breakdown.unit))
         self._console.print(Text(f"  {breakdown.unit:>{width}}   share   documents", "dim"))
-        for name, documents, size in bars:
+        for name, documents, size, length in bars:
             count = "" if documents is None else f"{documents:,}"
             figures = f"  {size:>{width},}  {size / max(whole, 1):>6.1%}  {count:>10} "
-            bar = self._bar(size / largest, _SHORT_BAR_WIDTH).ljust(_SHORT_BAR_WIDTH)
+            bar = self._bar(length, _SHORT_BAR_WIDTH).ljust(_SHORT_BAR_WIDTH)
             self._console.print(Text.assemble(figures, (bar, "cyan"), " ", one_line(name)))
 
     def show_dropped(self, reason: str, dropped: DroppedSamples) -> None:
