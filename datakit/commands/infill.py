@@ -8,7 +8,7 @@ from datakit.errors import UsageError
 from datakit.examples.settings import InfillCommand, with_implied
 from datakit.settings import build, resolve
 from datakit.sources.corpus import Paths
-from datakit.tokenization.objects import with_tokenizer_name
+from datakit.tokenization.cache import with_tokenizer_name
 
 
 def infill(*sources: Paths, **settings: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from datakit.commands.pipeline import make_examples
 from datakit.examples.settings import TokenizeCommand
 from datakit.settings import parse
 from datakit.sources.corpus import Paths
-from datakit.tokenization.objects import with_tokenizer_name
+from datakit.tokenization.cache import with_tokenizer_name
 
 
 def tokenize(*sources: Paths, **settings: Any) -> dict[str, Any]:

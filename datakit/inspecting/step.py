@@ -6,9 +6,9 @@ import msgspec
 
 from datakit.errors import DatakitError, UsageError
 from datakit.inspecting.origins import TrainedRun
-from datakit.loading.mixes import parse_mix
 from datakit.inspecting.rows import SplitRows
 from datakit.loading.loader import Loader, locate_batch
+from datakit.loading.mixes import parse_mix
 from datakit.shards.examples import Examples
 from datakit.shards.output import open_tokens
 from datakit.wording import counted, one_line

@@ -75,7 +75,10 @@ def test_the_page_answers_its_question_and_removes_a_repository(tmp_path, monkey
         answer = {(row["repository"], row["path"], row["commit"], row["license"]) for row in csv.DictReader(file)}
     assert answer == {(name, f"m{n}.py", commits[name], LICENSES[name]) for name in LICENSES for n in range(3)}
     assert "legacy" not in all_text("run/final")
-    assert inspected("run", "--step", 2)["rows"] == inspected(tmp_path / "data", "--step", 2, "--global-batch-size", 2)["rows"]
+    assert (
+        inspected("run", "--step", 2)["rows"]
+        == inspected(tmp_path / "data", "--step", 2, "--global-batch-size", 2)["rows"]
+    )
 
     shutil.copy("code/legacy/m1.py", "code/shop/borrowed.py")
     capsys.readouterr()
