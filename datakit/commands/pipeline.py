@@ -26,7 +26,6 @@ from datakit.errors import UsageError
 from datakit.examples.formats import all_sentinels
 from datakit.examples.kind import Kind, Maker, kind_class
 from datakit.examples.settings import MakingSettings
-from datakit.filters.advice import preset_notes
 from datakit.inspecting.summary import log_warnings
 from datakit.packing.rounds import Packer, WrittenShards
 from datakit.runtime.outputs import Identity
@@ -123,7 +122,6 @@ class _Pipeline:
             side_files=list_files or _write_empty_list(run.out),
         )
         manifest.notes += self.corpus.notes
-        manifest.notes += preset_notes(self._settings.filters, counts)
         manifest.notes += self._kind.warnings(manifest)
         return finish_tokens(run.out, self.corpus.splits, manifest)
 

@@ -17,7 +17,6 @@ from datakit.examples.kind import MixedReader
 from datakit.shards.examples import IGNORED, Example
 from datakit.shards.files import read_shard
 from datakit.shards.output import TOKENIZER, Output, TokenOutput
-from datakit.tokenization import anatomy
 from datakit.tokenization.tokenizer import Tokenizer
 
 WAY_OUT = "Run `datakit verify` on its folder, then copy or make it again."
@@ -204,7 +203,7 @@ class ExampleDecoder:
 
 def speller(tokenizer: Tokenizer) -> Callable[[list[int]], str]:
     """Gives the text of ids. Unlike a tokenizer's decoder, it keeps a leading space, which after a cut is real."""
-    spellings = anatomy.spellings(tokenizer)
+    spellings = tokenizer.spellings
     if spellings is None:
         return functools.partial(tokenizer.reference.decode, skip_special_tokens=False)
     return lambda ids: b"".join(spellings.item(i).tobytes() for i in ids).decode(errors="backslashreplace")

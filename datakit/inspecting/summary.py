@@ -29,15 +29,14 @@ _NOTES = {
 _ROW_NOUNS = {"documents": "document", "examples": "example", "packed": "row"}
 
 _TOO_MANY = 1 / 3  # A run that drops a larger share of its documents warns.
-_NOT_ASKED_FOR = "other_language"  # Rows that --lang did not select were never meant to be kept.
-_DUPLICATES = ("exact_duplicate", "near_duplicate")
+# Dropping these is what the user asked for, so they count only if nothing is kept.
+_INTENDED = ("other_language", "excluded", "where", "vendored", "lock_file", "exact_duplicate", "near_duplicate")
 
-_NOT_STRICT = "To keep such files, use --filters code or none."
-_OTHER_TEMPLATE = "Choose a --chat-template that can write these chats."
-_FIX = "No flag keeps these, so fix them in the source."
+_NO_FILTERS = "To keep them, add --filters none."
+_NOT_STRICT = "To keep them, use --filters code or none."
 _LONGER_ROWS = "Raise --seq-len."
 
-# For each reason to drop a document, what a user can do to keep it.
+# For each reason to drop a document, what a user can do to keep it. Chats have warnings of their own.
 WAYS_OUT = {
     # Reading.
     "malformed": "Fix the records that --on-error skip left out.",
@@ -47,13 +46,14 @@ WAYS_OUT = {
     "other_language": "Check --lang.",
     "lfs_pointer": "Fetch the real files with `git lfs pull`.",
     "unreadable": "Check the files' permissions and links.",
-    "broken_notebook": _FIX,
+    "broken_notebook": "No flag keeps these, so fix them in the source.",
+    "credentials": "To keep them, add --keep-secrets.",
     "excluded": "Check --exclude.",
     "where": "Check --where.",
     # Filters.
     "empty": "Check that --column names the text.",
     "blank": "To keep them, add --min-chars 0.",
-    "generated": "To keep them, add --filters none.",
+    "generated": _NO_FILTERS,
     "too_few_chars": "Lower --min-chars.",
     "too_many_chars": "Raise --max-chars.",
     "long_line": "Raise --max-line-length, or add --filters none.",
@@ -61,10 +61,9 @@ WAYS_OUT = {
     "low_alphanumeric": "Lower --min-alphanumeric, or add --filters none.",
     "too_few_tokens": "Lower --min-tokens.",
     "too_many_tokens": "Raise --max-tokens.",
-    "vendored": _NOT_STRICT,
-    "env_file": _NOT_STRICT,
-    "lock_file": _NOT_STRICT,
-    "minified": _NOT_STRICT,
+    "vendored": _NO_FILTERS,
+    "lock_file": _NO_FILTERS,
+    "minified": _NO_FILTERS,
     "too_many_lines": _NOT_STRICT,
     "data_file": _NOT_STRICT,
     "encoded_data": _NOT_STRICT,
@@ -72,8 +71,8 @@ WAYS_OUT = {
     "repetitive": _NOT_STRICT,
     "garbled": _NOT_STRICT,
     # Cleaning.
-    "exact_duplicate": "Removing copies is what `clean` is for; --dedup none keeps them.",
-    "near_duplicate": "Removing near copies is what `clean` is for; --dedup exact keeps them.",
+    "exact_duplicate": "To keep them, add --dedup none.",
+    "near_duplicate": "To keep them, add --dedup exact.",
     "contaminated": "Check that --decontaminate and --decontaminate-column name only the benchmark's own text.",
     # Making examples.
     "too_long": "Raise --seq-len, or choose another --overflow.",
@@ -82,16 +81,7 @@ WAYS_OUT = {
     "no_span": _LONGER_ROWS,
     "no_path": "Give the table a column named path, or leave out --repo-level.",
     "untokenizable": "Choose a --tokenizer that has their characters.",
-    # Chats.
     "no_assistant_token": "Check that the chats have an answer to train on, within --seq-len.",
-    "refused_by_template": _OTHER_TEMPLATE,
-    "lost_by_template": _OTHER_TEMPLATE,
-    "unclear_turns": _OTHER_TEMPLATE,
-    "preference_data": "To train on the chosen answers, add --column chosen.",
-    "not_text": _FIX,
-    "invalid_tool_call": _FIX,
-    "partial_weight": _FIX,
-    "reserved_character": _FIX,
 }
 
 
@@ -107,22 +97,21 @@ def warnings(manifest: Manifest) -> list[str]:
 
 
 def drop_warning(manifest: Manifest) -> str | None:
-    """None unless nothing was kept, or over a third of the documents were dropped."""
+    """None unless nothing was kept, or over a third of the wanted documents were dropped."""
     kept = manifest.count("documents.kept")
-    reasons = manifest.dropped
-    if kept:
-        reasons.pop(_NOT_ASKED_FOR, None)
+    reasons = {reason: count for reason, count in manifest.dropped.items() if reason not in _INTENDED}
+    if not kept and not reasons:
+        reasons = manifest.dropped
     dropped = sum(reasons.values())
     total = kept + dropped
     if dropped <= _TOO_MANY * total:
         return None
 
-    reason = max(reasons, key=lambda name: (name != _NOT_ASKED_FOR, reasons[name]))
-    if not kept:
-        outcome = "No document was kept, so the output is empty."
+    reason = next(iter(reasons))
+    if kept:
+        outcome = f"Dropped {dropped:,} of {counted(total, 'document')} ({dropped / total:.0%})."
     else:
-        verb = "Removed" if reason in _DUPLICATES else "Dropped"
-        outcome = f"{verb} {dropped:,} of {counted(total, 'document')} ({dropped / total:.0%})."
+        outcome = "No document was kept, so the output is empty."
     way_out = WAYS_OUT.get(reason, f"{DROPPED} says more about each.")
     return f"{outcome} The main reason is {reason} ({reasons[reason]:,}). {way_out}"
 
@@ -154,8 +143,8 @@ def _document_lines(manifest: Manifest) -> list[SummaryLine]:
         replaced = counted(manifest.count("credentials.replaced"), "credential")
         lines.append(("secrets", f"{replaced} replaced in {holders}"))
     if manifest.count("documents.redacted"):
-        secrets = ", ".join(f"{count:,} {kind}" for kind, count in manifest.counts.get("redacted", {}).items())
-        lines.append(("redacted", f"{secrets} in {counted(manifest.count('documents.redacted'), 'document')}"))
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in manifest.counts.get("redacted", {}).items())
+        lines.append(("redacted", f"{kinds} in {counted(manifest.count('documents.redacted'), 'document')}"))
     return lines
 
 

@@ -59,9 +59,7 @@ class ListWriter(ParquetWriter):
     def add(self, batch: pa.RecordBatch, split: str, tokens: NDArray[Any] | None = None) -> None:
         """List those of these documents that are kept."""
         splits = pa.repeat(_scalar(split), len(batch))
-        labels = [
-            batch[name] if name in batch.schema.names else pa.nulls(len(batch), pa.large_string()) for name in _LABELS
-        ]
+        labels = [batch[name] for name in _LABELS]
         sizes = to_arrow(from_column(batch["content"]).lengths)
         counts = pa.nulls(len(batch), pa.int64()) if tokens is None else to_arrow(tokens.astype(np.int64))
         columns = [batch["source"], splits, *labels, hashes(batch["content"]), sizes, counts]

@@ -52,7 +52,8 @@ class Ledger:
         self.add("documents.read", len(batch))
         self.add("documents.kept", kept.sum())
         self.add("documents.repaired", batch["repaired"].true_count)
-        if "credentials" in batch.schema.names and (replaced := to_numpy(batch["credentials"])).any():
+        replaced = to_numpy(batch["credentials"])
+        if replaced.any():
             self.add("credentials.replaced", replaced.sum())
             self.add("credentials.documents", (replaced > 0).sum())
         if self._document_list is not None and kept.any():

@@ -79,7 +79,7 @@ def test_each_reason_has_samples(made):
     dropped = inspected(made / "packed")["dropped"]
     sources = {reason: [sample["source"] for sample in entry["samples"]] for reason, entry in dropped.items()}
     assert sources == {"empty": ["empty.py"], "long_line": ["wide.py"], "generated": ["made.py"]}
-    assert dropped["long_line"]["samples"][0]["detail"].startswith("x = 1; x = 1;")
+    assert dropped["long_line"]["samples"][0]["detail"].startswith("Line 1 has 1,400 characters")
 
 
 def test_a_rare_reason_is_found_in_a_later_row_group(made, tmp_path):

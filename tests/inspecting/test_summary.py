@@ -11,7 +11,7 @@ import datakit
 from datakit import documents
 from datakit.commands.settings import CleanCommand
 from datakit.examples.settings import InfillCommand, TokenizeCommand
-from datakit.filters import strict
+from datakit.filters.rules import FILTERS
 from datakit.inspecting.summary import WAYS_OUT, drop_warning, summary
 from datakit.settings import fields, flag
 from datakit.shards.manifest import Manifest
@@ -30,9 +30,9 @@ ROOT = Path(__file__).parents[2]
         (1, {"other_language": 99}, None),
         (5, {"empty": 1, "too_large": 2}, r"Dropped 3 of 8 documents \(38%\).* too_large \(2\).*--max-document-bytes"),
         (0, {"other_language": 9, "too_long": 1}, r"No document was kept.* too_long \(1\).*--seq-len"),
-        (1, {"where": 1}, r"where \(1\)\. Check --where\."),
-        (1, {"excluded": 1}, r"excluded \(1\)\. Check --exclude\."),
-        (1, {"exact_duplicate": 1}, r"Removed 1 of 2 documents.* what `clean` is for; --dedup none"),
+        (1, {"where": 9, "excluded": 9, "vendored": 9, "exact_duplicate": 9}, None),
+        (1, {"vendored": 99, "long_line": 1}, r"Dropped 1 of 2 documents.* long_line \(1\)"),
+        (0, {"vendored": 2, "where": 1}, r"No document was kept.* vendored \(2\).*--filters none"),
         (1, {"of_a_later_release": 1}, r"of_a_later_release \(1\)\. dropped\.parquet"),
     ],
 )
@@ -43,18 +43,16 @@ def test_the_warning(kept, dropped, expected):
 
 
 def reason_expressions(path):
-    """What the file gives as a reason: to `drop`, to `Unusable`, or in a filter's `yield`."""
+    """What the file gives as a reason: to `drop`, or in a filter's `yield`."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "documents.drop":
             yield node.args[2]
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "Unusable":
-            yield node.args[0]
         elif isinstance(node, ast.Yield) and isinstance(node.value, ast.Tuple) and path.parent.name == "filters":
             yield node.value.elts[0]
 
 
 def test_each_reason_in_the_code_and_in_the_manual_has_a_way_out():
-    reasons = {rule.reason for rule in (*strict.ORIGIN_RULES, *strict.CONTENT_RULES)}
+    reasons = {each.reason for each in FILTERS}
     for path in (ROOT / "datakit").rglob("*.py"):
         for node in reason_expressions(path):
             if isinstance(node, ast.Constant):
@@ -64,7 +62,7 @@ def test_each_reason_in_the_code_and_in_the_manual_has_a_way_out():
                 reasons.add(getattr(module, node.id))
             elif isinstance(node, ast.Attribute) and node.attr.isupper():
                 reasons.add(getattr(documents, node.attr))
-    for page in (ROOT / "docs").glob("*.md"):
+    for page in {*(ROOT / "docs").glob("*.md")} - {ROOT / "docs/text-and-chat.md"}:  # Chats have their own warnings.
         for table in re.findall(r"^\| reason \|.*\n((?:\|.*\n)+)", page.read_text(), re.MULTILINE):
             reasons.update(re.findall(r"^\| `(\w+)`", table, re.MULTILINE))
     assert {"too_long", "long_line", "no_path", "lfs_pointer", "vendored", "where"} <= reasons
