@@ -4,41 +4,47 @@ One pattern reads a name, a separator and a value. Adding a syntax is adding a s
 """
 
 import re
+import string
 from collections.abc import Iterator
 
 from datakit.credentials.rules import TOKEN, Found, Rule, Syntax, regex
 from datakit.credentials.values import KEYWORDS, Role, is_secret, is_words, role_of
 
-_LONGEST_NAME = 60
+_NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
 _LINE_START = 200  # How far back from a name its line is read.
 
 _QUOTE = "[\"'`]"
 _NAME_END = r"""["'`\]*]{0,3}+"""
-_TYPE_AFTER_COLON = r"[ \t]*+:[ \t]*+[&\w][\w.\[\]?|' ]{0,30}?"
-_TYPE = rf"(?:{_TYPE_AFTER_COLON}|[ \t]++(?:string|As String|text|\w*(?i:char)\w*\(\d+\))|\[\d*\])"
+_TYPE_AFTER_COLON = r"[ \t]*+:[ \t]*+(?:&'static )?[&\w.\[\]?]{1,30}+(?: ?\| ?\w{1,20}+)?"
+_PROPERTY = r" \{ get;[\w; ]{0,20}\}"
+_TYPE = rf"(?:{_TYPE_AFTER_COLON}|{_PROPERTY}|[ \t]++(?:string|As String|text|\w*(?i:char)\w*\(\d+\))|\[\d*\])"
 _VALUE_FIELD = r"(?i:value|default|defaultValue|string)"
 _SEPARATORS = {
     # password: str = x, "password" => x, PASSWORD ?= x, **Password:** x, ${PASSWORD:-x}, password == x
     "assigned": rf"{_NAME_END}(?:{_TYPE}??[ \t]*+(?::=|=>|<-|[?|]{{0,2}}=|[=!]==?)(?!=)|[ \t]*+:(?!:)-?(?:\*\*)?)"
     rf"[ \t]*+(?:[|>][-+]?\r?\n?[ \t]++|\r?\n?[ \t]*+(?={_QUOTE}))?",
+    # password: with x alone on the next line
+    "next_line": r":[\r\n]++[ \t]++(?:- )?(?=[^\s:]++(?:[\r\n]|\Z))",
     # name: PASSWORD / value: x, <add key="Password" value="x">, variable "password" { default = x }
-    "field": rf"{_QUOTE}?(?:</\w+>)?[\s,{{<]{{1,80}}+(?:(?:type|description|sensitive)\s*=.*\s+){{0,3}}"
-    rf"{_QUOTE}?{_VALUE_FIELD}{_QUOTE}?[ \t]*+[:=>][ \t]*+",
+    "field": rf"{_QUOTE}?(?:</\w+>|[:>])?[\s,{{<]{{1,80}}+(?:(?:type|description|sensitive)\s*=.*\s+){{0,3}}"
+    rf"(?:{_QUOTE}|\w++:)?{_VALUE_FIELD}{_QUOTE}?[ \t]*+[:=>][ \t]*+",
     # <password>x</password>, <entry key="password">x</entry>
-    "element": rf"{_QUOTE}?(?: \w+=\"[^\"<>]*\"){{0,3}}>\s*+(?:<!\[CDATA\[)?(?=[^<\s]++(?:\s*</))",
+    "element": rf"(?:{_QUOTE}|(?=[^<]{{0,300}}+(?:<!.{{0,300}}?)?</[\w.:-]{{0,60}}?(?P=name)>))"
+    r"(?: \w+=\"[^\"<>]*\"){0,3}>\s*+(?:<!\[CDATA\[)?(?=[^<\s]++\s*</)",
     # setPassword(x), password.equals(x)
-    "argument": rf"\((?=@?{_QUOTE})",
+    "argument": rf"[({{](?=@?{_QUOTE})",
     # getenv("PASSWORD", x)
     "next_argument": rf"{_QUOTE}\s*+,\s*+(?:default\s*=\s*)?(?=@?{_QUOTE})",
     # env.PASSWORD || x
     "fallback": rf"{_NAME_END}\)?[ \t]*+(?:\|\||\?\?|\?:|or)[ \t]*+(?={_QUOTE})",
     # The password is x.
     "sentence": r" is:? ++",
-    # ENV PASSWORD x, #define PASSWORD x, requirepass x
-    "word": r"[ \t]++",
+    # ENV PASSWORD x, #define PASSWORD x, requirepass x, --password x, | password | x |
+    "word": r"[ \t]++(?:[|-] ++)?",
 }
 # A string may have a prefix or be wrapped, as in b"x", []byte("x") and SecretStr("x").
-_BEFORE_STRING = r"(?:(?:\[\]byte|(?:new )?\w*(?:Str|String|Secret)|String::from|Some|Buffer\.from)\()?[bruLN@]?"
+_WRAPPER = r"(?:\[\]byte|(?:new )?\w{0,20}(?:Str|String|Secret)|String::from|Some|Buffer\.from)?\(\s*+|Field\(default="
+_BEFORE_STRING = rf"(?:{_WRAPPER}|\{{(?={_QUOTE}[^\s:]*+\}}))?[bruLN@]?"
 _STRING = rf"""{_BEFORE_STRING}(?P<quote>\"\"\"|'''|{_QUOTE})(?P<quoted>(?:\\.|(?!(?P=quote))[^\\\r\n])*+)(?P=quote)"""
 # Without quotes, a value ends at white space, or where the next field of a URL or a connection string starts.
 _BARE = r"""(?P<bare>(?:[^\s"'`<>\\;&,]|[;&,](?![\w .-]{1,30}=|[\s"'`]|\Z))++)"""
@@ -47,17 +53,18 @@ _PAIR = rf"(?P<name>(?i:{KEYWORDS})(?:\w|[.-](?=\w)){{0,40}}+)(?:{_SEPARATOR})(?
 
 _VARIABLE = r"[-!*&@:]{0,2}[A-Za-z_$][\w$]*+(?:(?:\.|-|::|\?\.)[A-Za-z_$][\w$]*+)*+"
 _NEXT_JSON_STRING = r'"[,:\]}]\s*["{\[]'  # An apostrophe in JSON is no quote that a later one closes.
+_NO_NAME_AFTER = r"""\? ["']?$|[\d*}]:$"""  # As in `a ? "password" : "text"` and `arn:aws:1:secret:name`.
 _COMMENT_MARK = r"#|//|/\*|^\s*(?:\*|--)"
 
 
 def _find(text: str, syntax: Syntax) -> Iterator[Found]:
     for pair in _pairs(text):
         before = text[max(pair.start() - _LINE_START, 0) : pair.start()].rpartition("\n")[2]
-        front = regex(r"[\w.-]*").match(before[: -_LONGEST_NAME - 1 : -1])[0][::-1]  # type: ignore[index]
+        front = before[len(before.rstrip(_NAME_CHARACTERS)) :]
         before = before.removesuffix(front)
         name = front + pair["name"]
         role = role_of(name.removesuffix(".equals").removesuffix(".Equals"))
-        if role is None or before.rstrip("\"'").endswith("? "):  # `a ? "password" : "text"`
+        if role is None or name.startswith("REDACTED_") or regex(_NO_NAME_AFTER).search(before[-3:]):
             continue
         role_here = _role_here(role, name, before, pair)
         group = "bare" if pair["bare"] else "quoted"
@@ -80,8 +87,11 @@ def _role_here(role: Role, name: str, before: str, pair: re.Match[str]) -> Role 
         return role
     if pair["argument"] and regex(r"(?i)(?:^|\.)(?:set|with|equals|password$|token$)").search(name):
         return role
+    if pair["next_argument"] and not regex(r"[(\[{]\s*@?[\"']$").search(before):
+        return None  # Two items of a list.
     is_argument = pair["next_argument"] and regex(r"[\w>]\(\s*@?[\"']$").search(before)
-    if is_argument or pair["sentence"] or (pair["word"] and pair["quoted"] and role is Role.PASSWORD):
+    is_flag = pair["word"] and name.startswith("-")
+    if is_argument or is_flag or pair["sentence"] or (pair["word"] and pair["quoted"] and role is Role.PASSWORD):
         return Role.MAYBE_PASSWORD if role is Role.PASSWORD else role
     return Role.TOKEN if role in (Role.PASSWORD, Role.SECRET, Role.API_KEY) else None
 
@@ -89,32 +99,58 @@ def _role_here(role: Role, name: str, before: str, pair: re.Match[str]) -> Role 
 def _is_directive(name: str, before: str) -> bool:
     """Whether a space alone gives this name its value."""
     before = before.rpartition("\r")[2]
-    if name in ("requirepass", "masterauth"):
+    if name in ("requirepass", "masterauth", "bindpw", "rootpw"):
         return not before.strip()
     return bool(regex(r"(?:^ENV|^\s*#\s*define|\blogin \S+|\bset -\w+|\bsetenv)\s+$").search(before))
 
 
 def _bare_literal(name: str, before: str, pair: re.Match[str], syntax: Syntax) -> str | None:
     """The value that has no quotes, unless it is a variable or an expression."""
-    value = pair["bare"].removesuffix("]]") if pair["element"] else pair["bare"].rstrip(".:)]}")
     if pair["element"]:
-        return value
+        return pair["bare"].removesuffix("]]")
+    whole_line = _rest_of_own_line(before, pair)
+    value = whole_line or pair["bare"].rstrip(".:)]}")
     if syntax is Syntax.CODE and not _is_in_string_or_comment(before):
-        return None
+        # Only in a string of several lines can a line look like this.
+        is_encoded = whole_line and regex(r"(?!0x)(?=.*\d)[A-Za-z0-9+/=]{12,}").fullmatch(value)
+        return value if is_encoded and not is_words(value) else None
     is_setting = syntax in (Syntax.CONFIGURATION, Syntax.SHELL) or (name.isupper() and pair["assigned"] == "=")
     if regex(r"[\d.eE+_-]+|0x\w+").fullmatch(value):
         return value if is_setting and value.isdigit() else None
-    variable = regex(_VARIABLE).match(value)
-    if not variable:
-        return value
-    rest = value[variable.end() :]
-    if is_words(variable[0]) and (rest.startswith(("(", "[", ",", ";")) or value[0] in "-!*&@:"):
+    if _is_reference(value):
         return None
     if is_setting:
         is_followed_by_words = regex(r"[ \t]+[A-Za-z]+\b(?!=)").match(pair.string, pair.end())
         return None if value.isalpha() and is_words(value) and is_followed_by_words else value
-    is_variable = not rest and is_words(value) and not regex(r"[A-Za-z]+\d+").fullmatch(value)
-    return None if is_variable or regex(r"[a-z_]\w{0,5}[.(\[][\w.()\[\],]*").fullmatch(value) else value
+    is_statement = pair["assigned"] and pair["assigned"].endswith("= ") and pair.string.startswith(";", pair.end())
+    return None if is_statement or _may_be_code(value) else value
+
+
+def _rest_of_own_line(before: str, pair: re.Match[str]) -> str | None:
+    """The value of a setting that has its line to itself. There it may hold any symbol."""
+    if not regex(r"\s*(?:- |export |ENV |set )?").fullmatch(before.rpartition("\r")[2]):
+        return None
+    rest = regex(r"""[^\s"'\\]++(?<![,;])(?=[ \t]*+(?:[\r\n#]|\Z))""").match(pair.string, pair.start("bare"))
+    if not rest or regex(r"[;&][A-Za-z][a-z_]{2}\w*=|</").search(rest[0]):  # Further fields follow.
+        return None
+    return rest[0]
+
+
+def _is_reference(value: str) -> bool:
+    """A call, an alias or a template, which is no literal even in a configuration file."""
+    if regex(r"[{\[(](?:[a-z_]{2}|[A-Z_]{4})").match(value):
+        return True
+    variable = regex(_VARIABLE).match(value)
+    if not variable or len(variable[0]) <= 3 or not is_words(variable[0]):
+        return False
+    return value.startswith(tuple("-!*&@:")) or value.startswith(tuple("([,;"), variable.end())
+
+
+def _may_be_code(value: str) -> bool:
+    """For a document in an unknown language. `hunter2` is more often a password than a variable."""
+    if regex(_VARIABLE).fullmatch(value) and is_words(value):
+        return not regex(r"[A-Za-z]+\d+").fullmatch(value)
+    return bool(regex(r"(?:[a-z_]\w{0,5}\.|[\w.]*[(\[]|!\d,)[\w.()\[\],/]*(?:[:;].*)?").fullmatch(value))
 
 
 def _is_in_string_or_comment(before: str) -> bool:
@@ -143,15 +179,18 @@ _PASSWORD_NAME = rf"(?i:passw|passphrase|pwd|secret|api_?key)[\w.-]*{_CLOSE}\)?[
 _ANY_NAME = rf"(?i:{KEYWORDS})[\w-]*{_CLOSE}"
 _OPERATOR = r"(?:(?:: *[&\w.\[\]?]+|string|String|\[\d*\]) *)?(?:[:=(,|?<][=>|?-]*|\)? ?or)"
 _LONG_VALUE = r"[\w+/=~-][\w+/=.~-]{2}[\w+/=~-]{7}"
+_BETWEEN_FIELDS = r"(?:[\s,{<\"'\\]|\\n|android:)+"
+_ASSIGNED = rf"[?!|]*=(?:[^\s=]{{6}}|[=>]*{_GAP}(?:[^\s;(),]{{6}}|Field|\(?{_GAP}{_OPEN}))"
 _HINTS = (
-    rf"{_PASSWORD_NAME}(?:[:>]|\\u003d|[?!|]*=[=>]*{_GAP}(?:[^\s;(),]{{6}}|{_OPEN})|is |As |string|\[\d*\] *=)",
+    rf"{_PASSWORD_NAME}(?:[:>]|\\u003d|{_ASSIGNED}|is |As |string|[|-] |\{{ ?(?:get|{_OPEN})|\[\d*\] *=)",
     rf"{_PASSWORD_NAME}(?:[(,|?:]+|or|<-)?\s*(?:default *= *|@)?{_OPEN}[^\s\"']{{6}}",
     rf"(?i:pass|_pw|psk){_CLOSE}(?:=|:| +=>?){_GAP}[^\s;]{{6}}",
-    rf"{_ANY_NAME}[ \t]*(?:{_OPERATOR}{_GAP}(?:[\w\[\]:.]+\(|[bruLN@])?|[ \t]){_OPEN}+{_LONG_VALUE}",
+    rf"{_ANY_NAME}[ \t]*(?:{_OPERATOR}{_GAP}(?:[\w\[\]:.]*\({_GAP}|[bruLN@{{])?|[ \t]){_OPEN}+{_LONG_VALUE}",
     rf"{_ANY_NAME}(?:=|:\** +|:-|>){_LONG_VALUE}",
-    rf"{_ANY_NAME}(?:[ \t]*[:?]?=| is:?)?[ \t]+[\w+/-]*(?:[A-Za-z]\d[A-Za-z]|\d[A-Za-wyz]\d|[A-Za-z]\d\d[A-Za-z])",
-    rf"{_ANY_NAME}(?:</\w+>)?(?:[\s,{{<\"'\\]|\\n)+(?:{_VALUE_FIELD}\\*\"? *[:=>]|(?:type|description) +=)",
-    r"(?:requirepass|masterauth|PASSWORD|login \S+ password) ",
+    rf"{_ANY_NAME}(?:[ \t]*[:?]?=| is:?)?[ \t]+[\w+/-]*(?:\d[A-Za-wyz]\w\w|[A-Za-z]\d\d\w|[a-z][A-Z]{{2}}[a-z][A-Z])",
+    rf"{_ANY_NAME}(?:</\w+>|[:>])?{_BETWEEN_FIELDS}(?:{_VALUE_FIELD}\\*\"? *[:=>]|(?:type|description) +=)",
+    r"(?:requirepass|masterauth|bindpw|rootpw|PASSWORD|login \S+ password|-(?:password|token|secret|key)|-[a-z]*pass) ",
+    rf"(?i:{KEYWORDS})\w*[ =:]*&(?:quot|#39);",
 )
 RULES = (
     Rule(_HINTS, _find),

@@ -16,7 +16,7 @@ _NOT_IN_URL = r"\s\"'`<>\\"
 # A password may hold an @ itself, so it runs to the last one before the host.
 _URL_PASSWORD = rf"([^{_NOT_IN_URL}@]{{1,256}}+(?:@[^{_NOT_IN_URL}@/?#,;]{{0,64}}+(?=@)){{0,8}}+)"
 _URL_USER = rf"[^{_NOT_IN_URL}/:?#\[]{{0,128}}+"
-_ARGUMENT = r"""["']?((?<=")[^"\s]++(?=")|(?<=')[^'\s]++(?=')|[^\s"'`\\;|)<>]++)"""
+_ARGUMENT = r"""["']?((?<=")[^"\s]++(?=")|(?<=')[^'\s]++(?=')|<\w+>|[^\s"'`\\;|)<>]++)"""
 _SAME_COMMAND = r"\b(?:[^\r\n|;]|(?<=\\)(?:\r\n?+|\n)){0,300}?\s"
 _STRING = r"""["']([^"'\s]++)["']"""
 _ANY_ARGUMENT = r"""(?:"[^"\r\n]{0,300}"|'[^'\r\n]{0,300}'|[\w$.]{1,60})\s*,\s*"""
@@ -68,11 +68,11 @@ _URL_HINT = r":\\*/\\*/[^\s/@]*"
 _PLACES = (
     # https://user:x@host, https://x@host, Go's user:x@tcp(host), and Oracle's user/x@host
     _Place(rf"{_URL_HINT}:[^\s@]+@", rf"://{_URL_USER}:{_URL_PASSWORD}@(?=[\w\[$%{{/])", _is_url_password),
-    _Place(rf"{_URL_HINT}\w{{8}}(?::[\w-]*)?@", r"://([\w-]{16,256}+)(?::[\w-]{0,20})?@", _is_token, TOKEN),
+    _Place(rf"{_URL_HINT}\w{{8}}(?::[\w-]*)?@", r"https?://([\w-]{16,256}+)(?::[\w-]{0,20})?@", _is_token, TOKEN),
     _Place(r"@(?:tcp|unix)\(", rf"(?<![\w.-])[\w.-]{{1,64}}+:(?!//){_URL_PASSWORD}@(?:tcp|unix)\(", _is_url_password),
     _Place(
         r"jdbc:oracle:|sqlplus |expdp |impdp ",
-        rf"(?:jdbc:oracle:\w+:|(?:sqlplus|expdp|impdp) (?:-\w+ )?)\w{{1,64}}/{_URL_PASSWORD}@",
+        rf"(?:jdbc:oracle:\w+:|(?:sqlplus|expdp|impdp) (?:-\w+ )?)\w{{1,64}}/\"?{_URL_PASSWORD}\"?@",
         _is_url_password,
     ),
     # A URL's query, where any value is a literal, and the signature that makes a URL a credential.
@@ -82,14 +82,19 @@ _PLACES = (
         _is_url_password,
     ),
     _Place(r"(?:[?&;]sig|-Signature)=", r"(?:[?&;]sig|-Signature)=([\w%+/=-]{32,}+)", is_literal, TOKEN),
-    # Authorization headers.
+    # Authorization headers and session cookies.
     _Place(
-        r"(?:[Bb]earer|Token|token|Bot|SSWS|Api-?[Kk]ey) (?:[\w+/=.~-]*\d|[\w+/=.~-]{24})",
-        r"(?:\b[Bb]earer|(?:[\"'`]|(?i:authorization):? )(?:[Tt]oken|Bot|SSWS|Api-?[Kk]ey)) ([\w+/=.~|-]*[\w=-])",
+        r"(?:[Bb]earer|BEARER|Token|token|Bot|SSWS|Api-?[Kk]ey) (?:[\w+/=.~-]*\d|[\w+/=.~-]{24})",
+        r"(?:\b(?i:bearer)|(?:[\"'`]|(?i:authorization):? )(?:[Tt]oken|Bot|SSWS|Api-?[Kk]ey)) ([\w+/=.~|-]*[\w=-])",
         _is_token,
         TOKEN,
     ),
-    _Place(r"Basic [a-zA-Z0-9+/]+[A-Z0-9]", r"\bBasic ([A-Za-z0-9+/]{8,}+=*)", _is_basic_credential, TOKEN),
+    _Place(r"[Bb]asic [a-zA-Z0-9+/]+[A-Z0-9]", r"\b[Bb]asic ([A-Za-z0-9+/]{8,}+=*)", _is_basic_credential, TOKEN),
+    _Place(r"(?i:sess(?:ion)?_?id)=", r"(?i:sess(?:ion)?_?id)=([\w%.-]++)", _is_token, TOKEN),
+    # An XML attribute's value that comes before its name.
+    _Place(
+        r'" (?:key|name)=\\*"[\w.:]*[Pp]assword', r'value="([^"]++)" (?:key|name)="[\w.:]*[Pp]assword"', _is_password
+    ),
     # Commands.
     _Place(
         r"\s(?:-u|--user)[ =]?\\*[\"']?[\w@.$-]+:",
@@ -100,7 +105,9 @@ _PLACES = (
     _Place(r"sshpass -p", rf"\bsshpass -p ?{_ARGUMENT}", _is_password),
     _Place(r"(?: login|mongo\w*) [^\n]*-p ", rf"(?: login|\bmongo\w*){_SAME_COMMAND}-p {_ARGUMENT}", _is_password),
     _Place(r"redis-cli[^\n]* -a ", rf"\bredis-cli{_SAME_COMMAND}-a {_ARGUMENT}", _is_password),
-    _Place(r"-(?:password|pass|storepass|keypass) ", rf"-(?:password|pass|storepass|keypass) {_ARGUMENT}", _is_unusual),
+    _Place(r"sqlcmd[^\n]* -P ", rf"\bsqlcmd{_SAME_COMMAND}-P {_ARGUMENT}", _is_password),
+    _Place(r"ldap[^\n]* -w ", rf"\bldap\w+{_SAME_COMMAND}-w {_ARGUMENT}", _is_password),
+    _Place(r"--password-stdin", rf"\becho {_ARGUMENT}[\"']? ?\|.{{1,200}}--password-stdin", _is_password),
     _Place(r" pass:", r"-pass(?:in|out|word)? pass:([^\s\"'`\\]++)", _is_password),
     _Place(r"\| ?(?:sudo )?chpasswd", r"""\becho ["']?\w+:([^\s"'|]++)["']? ?\| ?(?:sudo )?chpasswd""", _is_password),
     _Place(r"ConvertTo-SecureString", rf"ConvertTo-SecureString (?:-String )?{_STRING}", _is_password),
@@ -110,7 +117,14 @@ _PLACES = (
         rf"(?i:(?:user|grant|role)\b[^;]{{0,200}}?(?:identified (?:with \w+ )?by|password)) {_STRING}",
         _is_password,
     ),
+    _Place(r"(?i:identified by) \w", r"(?i:user \w+ identified by) (\w++)", _is_unusual),
     # Calls.
+    _Place(
+        r"jwt\.(?:sign|verify|encode|decode)\(",
+        rf"jwt\.\w+\((?:\{{[^{{}}]{{0,200}}\}}, *|{_ANY_ARGUMENT}){_STRING}",
+        _is_unusual,
+        TOKEN,
+    ),
     _Place(rf"(?:{_LOGIN_CALLS})\([^)]*[\"']", rf"(?:{_LOGIN_CALLS})\(\s*{_ANY_ARGUMENT}{_STRING}\s*[.)]", _is_unusual),
     _Place(
         rf"(?:{_CONNECT_CALLS})\([^)]*[\"']",

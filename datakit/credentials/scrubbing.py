@@ -58,7 +58,7 @@ def _find_in_content(search: Search, batch: pa.RecordBatch) -> dict[int, list[Fo
         data = texts.item(row).tobytes()
         syntax = _syntax(batch, row)
         found[row] = search.find(data, syntax)
-        if syntax is Syntax.CODE:
+        if syntax in (Syntax.CODE, Syntax.UNKNOWN):
             found[row] = files.without_test_fixtures(data, found[row])
     return {row: own for row, own in found.items() if own}
 

@@ -2,7 +2,7 @@
 
 1. Hyperscan looks for the hints of all rules in one pass over a batch. Few documents have any.
 2. In those, each rule reads the lines around its hints. No rule reads a line twice, so the time is linear.
-3. A line with backslashes is read again with its escapes undone, which reaches into JSON and string literals.
+3. A line with escapes is read again with these undone, which reaches into JSON and string literals.
 """
 
 import bisect
@@ -20,9 +20,9 @@ import xxhash
 from datakit.arrays.ragged import Ragged
 from datakit.credentials.rules import Found, Rule, Syntax, regex
 
-_ESCAPE = r"""\\(?:u00[0-7][0-9a-fA-F]|[nrt"'/\\])"""
+_ESCAPE = r"""\\(?:u00[0-7][0-9a-fA-F]|[nrt"'/\\])|&quot;|&#39;"""
 # A line break becomes a carriage return, so that rules can tell it from the end of a line of the document.
-_ESCAPED_SPACES = {"n": "\r", "r": "\r", "t": "\t"}
+_MEANINGS = {"\\n": "\r", "\\r": "\r", "\\t": "\t", "&quot;": '"', "&#39;": "'"}
 _DEEPEST_ESCAPING = 3
 _LINE_START = 200  # How far back from a placeholder its line is read.
 
@@ -122,9 +122,9 @@ def _line_end(text: str, position: int) -> int:
 
 def _find_at_any_escaping(rule: Rule, text: str, syntax: Syntax, depth: int = 0) -> Iterator[Found]:
     yield from rule.find(text, syntax)
-    if depth == _DEEPEST_ESCAPING or "\\" not in text:
+    if depth == _DEEPEST_ESCAPING or ("\\" not in text and "&" not in text):
         return
-    for line in regex(r"(?m)^[^\\\n]*+\\.*").finditer(text):
+    for line in regex(r"(?m)^[^\\&\n]*+[\\&].*").finditer(text):
         unescaped = _Unescaped(line[0])
         if len(unescaped.text) == len(line[0]):
             continue
@@ -144,8 +144,9 @@ class _Unescaped:
     def _undo(self, escape: re.Match[str]) -> str:
         self._positions.append(escape.start() - self._removed[-1])
         self._removed.append(self._removed[-1] + len(escape[0]) - 1)
-        letter = escape[0][1]
-        return chr(int(escape[0][2:], 16)) if letter == "u" else _ESCAPED_SPACES.get(letter, letter)
+        if escape[0].startswith("\\u"):
+            return chr(int(escape[0][2:], 16))
+        return _MEANINGS.get(escape[0], escape[0][-1])
 
     def original_position(self, position: int) -> int:
         return position + self._removed[bisect.bisect_left(self._positions, position)]

@@ -11,7 +11,7 @@ import itertools
 from datakit.credentials.rules import PASSWORD, TOKEN, regex
 
 # A name is looked at only if it holds one of these.
-KEYWORDS = "pass|pwd|_pw|psk|secret|token|key|auth|credential"
+KEYWORDS = "pass|pwd|_pw|bindpw|rootpw|psk|secret|token|key|auth|credential"
 
 
 class Role(enum.Enum):
@@ -36,12 +36,12 @@ _QUALIFIERS = (
 )
 _NOT_SECRET = (
     r"(?:^|_)(?:public|pub|publishable|site|hashed|encrypted|cache|primary|foreign|partition|sort|row|object|routing"
-    r"|idempotency|dedup|page|next|continuation|sync|cursor|csrf|xsrf|gpg|host)_?(?:key|token|password)$"
+    r"|idempotency|dedup|page|next|continuation|sync|cursor|csrf|xsrf|gpg|host)_?(?:key|key_token|token|password)$"
     r"|_(?:ids?|hash|digest|checksum|sha|md|fingerprint|thumbprint|address|name|label|title|hint|prompt|message|msg"
     r"|error|field|param|header|prefix|type|format|pattern|regex|chars|characters|alphabet|charset|policy|url|uri"
-    r"|endpoint|path|file|dir|env|var|ref|arn|version|algorithm|oid|uuid|guid)$"
+    r"|endpoint|path|file|dir|env|var|ref|arn|version|algorithm|factory|oid|uuid|guid)$"
 )
-_ACCOUNTS = "db|sql|user|admin|root|ssh|smtp|ftp|mail|store|key|require|login|redis|wifi|proxy"
+_ACCOUNTS = "db|sql|user|admin|root|ssh|smtp|ftp|mail|store|key|require|login|redis|wifi|proxy|bind"
 _KEY_USES = "api|access|secret|private|auth|app|client|consumer|master|signing|encryption|account|license|refresh|bot"
 _ROLES = (
     (rf"(?:password|passwd|pass_?phrase|(?:^|_)(?:{_ACCOUNTS})_?(?:pass|pwd|pw)|mysql_pwd|masterauth)$", Role.PASSWORD),
@@ -58,18 +58,19 @@ _ROLES = (
 _NOT_LITERAL = "|".join(
     (
         # Variables, templates and format strings.
-        r".*(?:\$\{|\{\{|#\{|%\(\w+\)|\$\(\w+[ )]|<%|\{[\w.:!\[\]]*\}|\\\().*",
-        r"\$(?:env:|::)?(?:[A-Z_][A-Z0-9_]*|[a-z_][A-Za-z_]*\d?|\d)(?:[./:].*)?",
-        r"%\w+%|@[\w.]+@|__\w+__|<.*>|\[.*\]|\{.*|.*[{(\[]|%[-\d.]*[a-z](?:\W.*)?|.*[:=]%[sv]",
+        r".*(?:[$#]\{[\w.]{2,}[ :}(\[]|\{\{[\s.\w]*(?:\}\}|\s|$)|%\(\w+\)|\$\([a-z]+[ )]|<%[= ]|\\\(\w).*",
+        r"(?:.*[\w:/-])?\{(?:\d?|[a-z_.]+\d?|[A-Z_]+)(?:[!:]\w+)?\}[\w{}:/-]*|.*\{[\w.]*[(\[]?",
+        r"\$(?:env:|::)?(?:[A-Z_][A-Z0-9_]*|[a-z_][A-Za-z_]*\d?|\d|\(\w+\))(?:[./:][\w./:$-]*)?|\$?\{[^{}]*\}",
+        r"%\w+%|@[\w.]+@|__\w+__|<.*>|\[.*\]|%[-\d.]*[sdv](?:\W.*)?|.*[:=]%[sv]",
         # What lies between two strings.
-        r"\s*[+.,&%|].*[+.,&(=:|]\s*|[)\]][;,.)].*",
+        r"\s*[+.,&%|][\w\s$.,+()\[\]>-]*[+.,&(=:|]\s*|[)\]][;,.)].*",
         # Hashes, ciphertext, and the places where secrets are kept.
         r"\$(?:2[abxy]?|[156y]|apr1|argon2\w*|scrypt|pbkdf2[\w-]*|P|H)\$.*|(?:pbkdf2|argon2|bcrypt|sha\d+|md5)\w*[$:-].*",
-        r"ENC[(\[].*|(?:vault|arn|urn|env|file|classpath|secret|ssm):.*|\w+://.*",
+        r"\{\w+\}[\w$+/=.]+|ENC[(\[].*|(?:vault|arn|urn|env|file|classpath|secret|ssm):.*|\w+://.*",
         r"(?:~|\.{1,2}|[A-Z]:)?[/\\](?:[a-z._-]+[/\\].*|[a-z._-]+)|[\w./-]+\.(?:txt|pem|key|json|ya?ml|html?|php|[jt]s|py|png)",
         # Algorithms, escaped characters, versions and regular expressions.
         r".*(?:SHA-?(?:1|224|256|384|512)|Hmac|\\u[0-9a-fA-F]{4}|\\x[0-9a-f]{2}).*",
-        r"[~^<>=v]*\d+\.[\dx]+(?:\.[\dx]+.*)?|.*(?:\(\?[=:!i]|\[\^|a-z|A-Z|0-9|\\[dws][+*{]|\.[*+]\)).*",
+        r"[~^<>=v]*\d+\.[\dx]+(?:\.[\dx]+.*)?|.*(?:\(\?[=:!i]|\[\^.*\]|a-z[\]A0]|A-Z[\]a0]|0-9[\]aA]|\\[dws][+*{]|\.[*+]\)).*",
         # Masks, and our own placeholders.
         r".*(?:[xX]{4}|\*{3}|\.{3}|<[A-Z_]{5,}>).*|(.)\1*",
         r"(?i:.*(?:example|placeholder|redacted|change[_-]?(?:me|this)|replace[_-]?(?:me|this|with)|dummy).*)",
@@ -118,6 +119,8 @@ def role_of(name: str) -> Role | None:
 def is_secret(value: str, role: Role) -> bool:
     value = value[:_SAMPLE_LENGTH]
     if len(value) < _SHORTEST_PASSWORD or not is_literal(value):
+        return False
+    if regex(r"(?i)[a-z_]*(?:passw|secret|token)[a-z_]*").fullmatch(value):
         return False
     if regex(r"\s").search(value):
         return role in (Role.PASSWORD, Role.SECRET) and _is_passphrase(value)
@@ -197,5 +200,5 @@ def _is_passphrase(value: str) -> bool:
 
 
 def _is_name_of_resource(value: str) -> bool:
-    """As in `secret: shop-tls-2`, which says where a secret is kept."""
-    return bool(regex(r"[a-z]+(?:[/.-][a-z0-9]+)+").fullmatch(value)) and is_words(value)
+    """As in `secret: shop-tls-2` and `Oauth2AccessToken`, which say what a secret is called."""
+    return bool(regex(r"[a-z]+(?:[/.-][a-z0-9]+)+|[A-Za-z]+\d(?:[A-Z][a-z]+)+").fullmatch(value)) and is_words(value)

@@ -37,7 +37,7 @@ def scrubbed(text, path=None):
     """The text and the count. Each call also checks that a second scrub changes nothing."""
     once = scrub(batch_of(["before é", text, "after"], path))
     twice = scrub(once)
-    assert twice["content"] == once["content"]
+    assert twice["content"].to_pylist() == once["content"].to_pylist()
     assert twice["credentials"].to_pylist() == [0, 0, 0]
     assert once["content"].to_pylist()[::2] == ["before é", "after"]
     return once["content"][1].as_py(), once["credentials"][1].as_py()

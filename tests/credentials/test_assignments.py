@@ -3,6 +3,7 @@
 import ast
 import configparser
 import json
+import random
 import shlex
 import sysconfig
 import tomllib
@@ -85,6 +86,15 @@ Dockerfile  RUN echo 'root:§' | chpasswd
 Makefile    DB_PASSWORD ?= §
 a.md        **Password:** `§`
 a.md        My password is §.
+a.py        PASSWORD = (⏎    "§"⏎)
+a.py        password: str = Field(default="§")
+A.cs        public string Password { get; set; } = "§";
+a.cpp       std::string password{"§"};
+a.xml       <property value="§" name="db.password"/>
+a.xml       <property name="password"><value>§</value></property>
+a.html      <pre>{&quot;password&quot;: &quot;§&quot;}</pre>
+a.sh        sqlcmd -U sa -P §
+slapd.conf  rootpw §
 """
 WITH_KEY = r"""
 a.py        API_KEY = "§"
@@ -103,6 +113,9 @@ a.txt       AccountName=shop;AccountKey=§;EndpointSuffix=core.windows.net
 a.xml       <string name="maps_api_key">§</string>
 a.sh        curl -H "Authorization: token §" https://shop.test
 .npmrc.example  //registry.shop.test/:_authToken=§
+a.sh        deploy --token § --force
+a.yaml      api_key:⏎  §⏎user: shop
+a.js        jwt.sign({ id }, '§')
 .env.example    SESSION_SECRET=§
 """
 HONEST = r"""
@@ -164,6 +177,14 @@ def test_a_password_need_not_look_random(value):
     check("a.py", 'password = "§"', [value], "PASSWORD")
 
 
+def test_a_setting_on_its_own_line_may_hold_any_symbol():
+    check("a.properties", "db.password=§\ndb.user=shop", ["k9;X&q<2,zR>7)w]"], "PASSWORD")
+
+
+def test_a_setting_inside_a_string_of_several_lines():
+    check("a.py", 'text = """\nDB_PASSWORD=§\n"""', [noise(18)], "PASSWORD")
+
+
 def test_a_strong_password_in_a_test_may_be_real():
     check("a.py", 'def test_login():\n    login(password="§")', [noise(12), "Summer2024!"], "PASSWORD")
 
@@ -195,9 +216,19 @@ def test_the_result_is_well_formed():
     assert dict(settings["db"]) == {"password": "<PASSWORD>", "user": "shop"}
 
 
-def test_at_most_one_file_in_a_thousand_changes_in_pythons_library():
+def test_any_mix_of_syntaxes_is_scrubbed_once_and_stays_json():
+    draw = random.Random(0)
+    lines = [text.replace("§", draw.choice(PASSWORDS + KEYS)) for _, text in rows(WITH_PASSWORD) + rows(WITH_KEY)]
+    for _ in range(300):
+        pieces = [line[draw.randrange(4) : len(line) - draw.randrange(3)] for line in draw.choices(lines, k=3)]
+        scrubbed(draw.choice(["\n", " ", "é\r\n"]).join(pieces), draw.choice([None, "a.py", "a.sh", "a.xml"]))
+        assert len(json.loads(scrubbed(json.dumps(pieces))[0])) == 3
+
+
+@pytest.mark.parametrize("path", ["a.py", None])
+def test_at_most_one_file_in_a_thousand_changes_in_pythons_library(path):
     files = [file for file in Path(sysconfig.get_path("stdlib")).rglob("*.py") if "site-packages" not in file.parts]
-    batch = scrub(batch_of([file.read_text(errors="replace") for file in files], "a.py"))
+    batch = scrub(batch_of([file.read_text(errors="replace") for file in files], path))
     changed = [file.name for file, count in zip(files, batch["credentials"].to_pylist(), strict=True) if count]
     assert len(files) > 500
     assert len(changed) <= max(len(files) // 1000, 1), changed
