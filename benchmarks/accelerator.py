@@ -87,7 +87,7 @@ class Device(NamedTuple):
 def find_device() -> Device:
     import torch
 
-    from datakit.trainers.pytorch.costs import peak_flops
+    from datakit.trainers.ranks import peak_flops
 
     if not torch.cuda.is_available():
         return Device("cpu")
@@ -101,11 +101,12 @@ def flops_of_a_token(job: Job) -> float:
     import torch
     import transformers
 
-    from datakit.trainers.pytorch.costs import ModelSize
+    from datakit.trainers.report import FlopCounter
 
     with torch.device("meta"):
-        size = ModelSize(transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(job.model)))
-    return sum(size.flops(batch, job.lora_rank) for batch in job.batches()) / sum(job.tokens())
+        model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(job.model))
+    counter = FlopCounter(model, is_frozen=job.lora_rank > 0)
+    return sum(counter.count(batch) for batch in job.batches()) / sum(job.tokens())
 
 
 def compare(title: str, job: Job, contestants: list[Arm], device: Device) -> bool:

@@ -22,7 +22,8 @@ import numpy as np
 
 import datakit
 from benchmarks.measuring import QUIET
-from datakit.shards.schema import IGNORED
+from datakit import trainers
+from datakit.shards.examples import IGNORED
 
 _LR = 1e-4
 _SHORTEST_TEXT = 100
@@ -110,33 +111,31 @@ class _Trained(Exception):
 
 
 def run_datakit(job: Job, trainer: str = "ddp", *flags: str) -> Result:
-    from datakit.trainers.core.command import parse
-    from datakit.trainers.core.folder import RunFolder
-    from datakit.trainers.core.registry import trainer_module
+    from datakit.trainers.run_folder import RunFolder
 
     def stop(_: RunFolder) -> None:
         raise _Trained
 
     RunFolder.clear_staging = stop  # type: ignore[method-assign, assignment]
-    module = trainer_module(trainer)
     with tempfile.TemporaryDirectory() as out:
-        options = {
+        keywords: dict[str, Any] = {
             "data": job.data,
             "model": job.model,
             "out": out,
             "steps": job.steps,
-            "global-batch-size": job.rows,
-            "micro-batch-size": job.micro_rows,
+            "global_batch_size": job.rows,
+            "micro_batch_size": job.micro_rows,
             "precision": job.precision,
             "lr": _LR,
             "schedule": "constant",
-            "eval-split": "none",
+            "eval_split": "none",
+            "lora_rank": job.lora_rank or None,
         }
-        if job.lora_rank:
-            options["lora-rank"] = job.lora_rank
-        words = [f"--{name}={value}" for name, value in options.items()]
+        for flag in ["--no-tensorboard", *flags]:  # All are switches.
+            name = flag.removeprefix("--").removeprefix("no-")
+            keywords[name.replace("-", "_")] = not flag.startswith("--no-")
         with contextlib.suppress(_Trained):
-            module.run(parse(trainer, module.Settings, [*words, "--no-tensorboard", *flags]))
+            trainers.train(trainer, **keywords)
         lines = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     ends = np.cumsum([line["tokens"] / line["tokens_per_second"] for line in lines])
     return _result(job, [line["loss"] for line in lines], ends.tolist(), job.tokens())

@@ -1,7 +1,9 @@
-"""One training loop, and one thin trainer for each kind of hardware."""
+"""One thin trainer for each kind of hardware. Start reading at ddp.py, which shows a whole training loop."""
 
-import signal
+import importlib
 from typing import Any
+
+TRAINERS = ("ddp", "zero", "trainium", "tpu")
 
 
 def train(trainer: str = "ddp", **keywords: Any) -> str:
@@ -9,15 +11,10 @@ def train(trainer: str = "ddp", **keywords: Any) -> str:
 
     After Ctrl-C or SIGTERM it saves, and then raises KeyboardInterrupt or SystemExit. The same call resumes.
     """
-    from datakit.trainers.core.command import exit_status, from_keywords
-    from datakit.trainers.core.folder import RunFolder
-    from datakit.trainers.core.registry import trainer_module
+    from datakit.errors import UsageError, suggest
+    from datakit.trainers.settings import from_keywords
 
-    module = trainer_module(trainer)
-    settings = from_keywords(module.Settings, keywords)
-    status = module.run(settings)
-    if status == exit_status(signal.SIGINT):
-        raise KeyboardInterrupt
-    if status:
-        raise SystemExit(status)
-    return RunFolder(settings.out).final
+    if trainer not in TRAINERS:
+        raise UsageError(f'There is no trainer "{trainer}". {suggest(trainer, TRAINERS)}')
+    script = importlib.import_module(f"datakit.trainers.{trainer}")
+    return script.train(from_keywords(script.Settings, keywords))

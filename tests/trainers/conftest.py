@@ -1,10 +1,10 @@
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
+from tests.deepspeed_kernels import deepspeed_variables
 from tests.trainers import support
+from tests.trainers.forking import loopback_library
 
 
 @pytest.fixture(scope="session")
@@ -15,12 +15,10 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def on_loopback(tmp_path_factory):
+def on_loopback():
     """Only for this folder: elsewhere, tests check that datakit itself keeps to loopback."""
-    library = tmp_path_factory.mktemp("loopback") / "loopback.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("loopback.c")], check=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LD_PRELOAD", str(library), prepend=os.pathsep)
+        patch.setenv("LD_PRELOAD", loopback_library(), prepend=os.pathsep)
         yield
 
 
@@ -28,3 +26,9 @@ def on_loopback(tmp_path_factory):
 def expected(tiny):
     """What a plain PyTorch loop gives for them."""
     return support.reference(tiny["model"], tiny["data"])
+
+
+@pytest.fixture(scope="module")
+def deepspeed_env():
+    with deepspeed_variables() as variables:
+        yield variables

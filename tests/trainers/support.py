@@ -8,7 +8,6 @@ import json
 import math
 import os
 import random
-import signal
 import socket
 import subprocess
 import sys
@@ -18,8 +17,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from datakit import Loader
+from datakit import Loader, trainers
 from tests.loading.support import write_output
+from tests.trainers.forking import Forked, loopback_library
 
 VOCAB = 96
 SEQ_LEN = 32
@@ -53,7 +53,9 @@ def write_tokenizer(folder, added=(), prefix="w"):
     Path(folder, "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def make_data(folder, *, rows=44, validation_rows=7, labels=True, added=(), seed=0, seq_len=SEQ_LEN, prefix="w"):
+def make_data(
+    folder, *, rows=44, validation_rows=7, labels=True, added=(), seed=0, seq_len=SEQ_LEN, prefix="w", kind="packed"
+):
     """Packed rows of counting sequences, which a model can learn. With `labels`, as chats, their counts are uneven."""
     rng = random.Random(seed)
 
@@ -68,13 +70,15 @@ def make_data(folder, *, rows=44, validation_rows=7, labels=True, added=(), seed
             untrained = rng.choice([0, size // 2, size - 1])
             examples.append((ids, [-100] * untrained + ids[untrained:]))
             room -= size
-        return examples
+        return examples if kind == "packed" else examples[:1]
 
     splits = {"train": [row() for _ in range(rows)]}
     if validation_rows:
         splits["validation"] = [row() for _ in range(validation_rows)]
     write_tokenizer(Path(folder, "tokenizer"), added, prefix)
-    return write_output(folder, splits, seq_len, labels=labels, vocab_size=VOCAB + len(added), added=list(added))
+    return write_output(
+        folder, splits, seq_len, kind=kind, labels=labels, vocab_size=VOCAB + len(added), added=list(added)
+    )
 
 
 def make_model(folder, architecture="llama", **changes):
@@ -128,13 +132,13 @@ def reference(model_folder, data, **changes):
     return reference_stages(model_folder, (data, changes))[0]
 
 
-def reference_stages(model_folder, *stages):
+def reference_stages(model_folder, *stages, optimizer_class=None):
     """The same for each (data, changes) in turn, with one model and one optimizer."""
     import torch
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32).train()
-    optimizer = torch.optim.AdamW([{"params": [parameter]} for parameter in model.parameters()])
+    optimizer = (optimizer_class or torch.optim.AdamW)([{"params": [parameter]} for parameter in model.parameters()])
     return [_plain_loop(model, optimizer, data, SETTINGS | changes) for data, changes in stages]
 
 
@@ -144,6 +148,8 @@ def _plain_loop(model, optimizer, data, s):
     for group in optimizer.param_groups:
         group["weight_decay"] = s["weight_decay"] if group["params"][0].ndim > 1 else 0
     loader = Loader(data, global_batch_size=s["global_batch_size"], seed=s["seed"])
+    if "continue_from" in s:
+        loader.continue_from(s["continue_from"])
     lines = []
     for step in range(1, s["steps"] + 1):
         done = (step - s["warmup_steps"]) / (s["steps"] - s["warmup_steps"])
@@ -197,28 +203,25 @@ def column(lines, name="loss"):
 class Launch(contextlib.AbstractContextManager):
     """A trainer in real processes, under SETTINGS and `settings`. Leaving the `with` block kills what is left of it.
 
-    Without a `launcher` (the words before `-m`), the ranks are started directly with the variables that torchrun would
-    set, which saves its import of torch and lets a test signal one rank.
+    Without a `launcher` (the words before `-m`) or another `python`, the ranks are forked with the variables that
+    torchrun would set. That saves their imports, and lets a test signal one rank.
     """
 
-    def __init__(self, trainer, ranks=1, *, launcher=None, python=sys.executable, env=None, **settings):
+    def __init__(self, trainer, ranks=1, *, launcher=None, python=None, module=None, words=None, env=None, **settings):
         self.out = settings["out"]
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        start = launcher or [python]
-        command = [
-            *start,
-            *(["-m"] if start[-1] != "--module" else []),
-            f"datakit.trainers.{trainer}",
-            *flags(**(SETTINGS | settings)),
-        ]
-        path = os.pathsep.join([os.path.dirname(python), os.environ["PATH"]])
-        base = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PATH": path} | (env or {})
+        self._log = tempfile.NamedTemporaryFile("ab+")  # noqa: SIM115
+        module = module or f"datakit.trainers.{trainer}"
+        words = words or flags(**(SETTINGS | settings))
+        path = os.pathsep.join([os.path.dirname(python or sys.executable), os.environ["PATH"]])
+        base = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PATH": path, "LD_PRELOAD": loopback_library()} | (env or {})
+        if launcher or python:
+            start = launcher or [python]
+            command = [*start, *(["-m"] if start[-1] != "--module" else []), module, *words]
+            self.processes = [subprocess.Popen(command, env=base, stdout=self._log, stderr=subprocess.STDOUT)]
+            return
         group = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port())}
-        own = [group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
-        self.processes = [
-            subprocess.Popen(command, env=base | extra, stdout=self._log, stderr=subprocess.STDOUT)
-            for extra in ([{}] if launcher or ranks == 1 else own)
-        ]
+        own = [group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)] if ranks > 1 else [{}]
+        self.processes = [Forked(module, words, base | extra, self._log.name) for extra in own]
 
     @property
     def output(self):
@@ -252,7 +255,7 @@ class Launch(contextlib.AbstractContextManager):
             if process.poll() is None:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     for child in psutil.Process(process.pid).children(recursive=True):
-                        child.send_signal(signal.SIGKILL)
+                        child.kill()
                 process.kill()
         for process in self.processes:
             process.wait()
@@ -269,23 +272,45 @@ def train(trainer, ranks=1, **settings):
     return metrics(settings["out"])
 
 
-def train_here(**settings):
-    """`ddp` as one rank inside this process, which saves seconds of imports. Returns the metrics."""
-    from datakit.trainers import ddp
-    from datakit.trainers.core.command import parse
-
-    assert ddp.run(parse("ddp", ddp.Settings, flags(**(SETTINGS | settings)))) == 0
+def train_here(trainer="ddp", **settings):
+    """One rank inside this process. Returns the metrics."""
+    trainers.train(trainer, **(SETTINGS | settings))
     return metrics(settings["out"])
 
 
-def train_with(backend, **settings):
-    """Like `train_here`, with a subclass of the `ddp` back end. Returns the exit status."""
-    from datakit.trainers import ddp
-    from datakit.trainers.core import loop
-    from datakit.trainers.core.command import parse
+def after_step(monkeypatch, action):
+    """Call `action(run)` whenever a trainer in this process has ended a step."""
+    from datakit.trainers.run import Run
 
-    settings = parse("ddp", ddp.Settings, flags(**SETTINGS | settings))
-    return loop.train(settings, backend(settings))
+    log = Run.log
+
+    def log_and_act(run, *values):
+        log(run, *values)
+        action(run)
+
+    monkeypatch.setattr(Run, "log", log_and_act)
+
+
+def watch_probe(monkeypatch):
+    """A list that gets the PackedLoss of each run in this process."""
+    from datakit.trainers import probe
+
+    losses = []
+    original = probe.probe
+
+    def noting(loss, *arguments, **options):
+        original(loss, *arguments, **options)
+        losses.append(loss)
+
+    monkeypatch.setattr(probe, "probe", noting)
+    return losses
+
+
+def checkpoint_weights(checkpoint):
+    from datakit.trainers.plan import load_config
+    from datakit.trainers.weights import open_as_model
+
+    return open_as_model(str(checkpoint), load_config(str(checkpoint))).state_dict()
 
 
 def assert_same(lines, expected, tolerance=1e-3):
@@ -306,7 +331,7 @@ NEXT_STAGE = {"steps": 3, "global_batch_size": 4, "lr": 4e-3, "schedule": "linea
 
 
 def saved_steps(out):
-    return sorted(int(path.name.removeprefix("step-")) for path in Path(out).glob("checkpoints/step-*"))
+    return sorted(int(path.parent.name[5:]) for path in Path(out).glob("checkpoints/step-*/state.json"))
 
 
 def prepare_recipe(name, *extra):

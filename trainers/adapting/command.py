@@ -1,3 +1,4 @@
 """Moved."""
+
 # ruff: noqa
 from datakit.adapting.command import adapt

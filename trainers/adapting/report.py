@@ -1,3 +1,4 @@
 """Moved."""
+
 # ruff: noqa
 from datakit.adapting.report import Report, summary

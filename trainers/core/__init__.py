@@ -1,1 +1,3 @@
-"""The training loop, its folder and its reports. It knows no framework."""
+"""Moved."""
+# ruff: noqa
+from datakit.trainers import checkpoint as checkpoints

@@ -1,3 +1,2 @@
 """Moved."""
 # ruff: noqa
-

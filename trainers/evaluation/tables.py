@@ -1,3 +1,4 @@
 """Moved."""
+
 # ruff: noqa
 from datakit.evaluation.tables import score_tables

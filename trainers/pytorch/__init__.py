@@ -1,1 +1,2 @@
-"""The training step that ddp, zero and trainium share."""
+"""Moved."""
+# ruff: noqa
