@@ -39,10 +39,14 @@ T = TypeVar("T")
 RETRY_SECONDS = (0.1, 0.3, 1, 2, 4, 8, 16)  # The longest wait before each further attempt at a request.
 
 _REQUESTS_AT_ONCE = 64
+# By default botocore opens only 10 connections, and its own retries would multiply ours.
+_S3_CONFIG = {"max_pool_connections": _REQUESTS_AT_ONCE, "retries": {"total_max_attempts": 1}}
 _HEADER_BYTES = 960  # The schema and the first header of a packed shard without labels, which one request then gets.
 _PREFIX_BYTES = 8  # Each header starts with a marker and its own length, both int32.
 _OFFSET = np.dtype("<i4")
 _VERSION_KEYS = ("ETag", "etag", "mtime", "created")  # What fsspec's file systems call the version of a file.
+
+_jitter = random.SystemRandom()  # Ranks must not retry in step, and the user's seeded generator must not be advanced.
 
 
 def fetch_rows(shards: list["RemoteShard"], rows: list[int]) -> list[RowTable]:
@@ -80,8 +84,8 @@ class RemoteOutput:
 
     def _connect(self) -> None:
         store = storage.filesystem(self._output.folder)
-        if hasattr(store, "config_kwargs"):  # s3fs, which would open only 10 connections.
-            config = {"max_pool_connections": _REQUESTS_AT_ONCE} | store.config_kwargs
+        if hasattr(store, "config_kwargs"):  # Only s3fs has this.
+            config = _S3_CONFIG | store.config_kwargs
             store = type(store)(**store.storage_options | {"config_kwargs": config})
         self._store = store
         self._shards: dict[str, RemoteShard] = {}
@@ -146,9 +150,6 @@ class RemoteFile:
     def _check_size(self, size: int | None) -> None:
         if self.size is not None and size is not None and size != self.size:
             raise DatakitError(f"{self.url}: has {size:,} bytes, and the manifest says {self.size:,}. {WAY_OUT}")
-
-
-_jitter = random.SystemRandom()  # Ranks must not retry in step, and the user's seeded generator must not be advanced.
 
 
 class _Column(NamedTuple):

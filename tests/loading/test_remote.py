@@ -1,6 +1,8 @@
 """Rows from a URL. Most tests use fsspec's memory file system; those about requests use an S3 server on loopback."""
 
+import hashlib
 import itertools
+import json
 import os
 import pickle
 import random
@@ -67,6 +69,14 @@ def test_remote_batches_equal_local_ones(tmp_path_factory, data, vocab_size, kin
     np.testing.assert_equal(everything(fetching), everything(local))
     np.testing.assert_equal(fetching.batch(7), local.batch(7))
     assert fetching.state_dict() == local.state_dict()
+
+
+def test_a_state_of_release_0550619_resumes_from_a_url_with_that_releases_batches():
+    outputs = Path(__file__).parents[1] / "fixtures/released/0550619/outputs"
+    loader = Loader({upload(outputs / "packed"): 3, upload(outputs / "draws"): 1}, global_batch_size=2, seed=7)
+    loader.load_state_dict({"step": 9, "fingerprint": "e325e6dc80c53551", "seed": 7, "global_batch_size": 2})
+    labels = json.dumps([batch["labels"].tolist() for batch in itertools.islice(loader, 12)])
+    assert hashlib.sha256(labels.encode()).hexdigest()[:16] == "96e7929fbfa3b9bd"
 
 
 def test_a_mix_may_be_partly_remote_and_can_be_pickled(tmp_path):
@@ -177,6 +187,22 @@ def test_throttling_errors_and_cut_replies_are_retried(server):
     server.faults[:] = ["throttle", "cut", "error"] * 4
     np.testing.assert_equal(loader.batch(0), Loader(server.root / "data/new", global_batch_size=8).batch(0))
     assert server.faults == []
+
+    loader = Loader("s3://data/new", global_batch_size=1)
+    server.faults[:] = ["error"] * 12  # More than s3fs or botocore would retry.
+    assert steps(loader, 1) == steps(Loader(server.root / "data/new", global_batch_size=1), 1)
+
+
+def test_a_shard_that_is_missing_or_shortened_on_s3_is_named(server):
+    folder = shutil.copytree(server.root / "data/new", server.root / "data/damaged")
+    loader = Loader("s3://data/damaged", global_batch_size=1, prefetch=0)
+    next(loader.evaluation())
+    os.truncate(folder / "train/data-00000.arrow", 100)
+    with pytest.raises(DatakitError, match=r"data-00000\.arrow: has 100 bytes"):
+        next(loader.evaluation())
+    os.remove(folder / "train/data-00000.arrow")
+    with pytest.raises(DatakitError, match=r"data-00000\.arrow: this file is missing"):
+        next(loader.evaluation())
 
 
 def test_an_older_shard_that_is_replaced_on_s3_is_named(server):
