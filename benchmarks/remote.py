@@ -2,7 +2,7 @@
 
 The folder's shards are linked again and again until there are 10,000, and served by an S3 server on loopback that
 delays each reply by 50 ms and does not limit the bandwidth. litData gets the same rows, padded, in one chunk for each
-shard. The two shuffle differently: the Loader draws each row from all the data, and litData reads a few chunks at a time.
+shard. The two shuffle differently: the Loader draws each row from all the data, and litData from one chunk at a time.
 """
 
 import argparse

@@ -48,6 +48,11 @@ class _ReadRows:
         self._reader = reader
 
     def __call__(self, table: Mapping[str, list[int]]) -> dict[str, list[Any]]:
+        if list(table) != ["input_ids"] or not all(isinstance(number, int) for number in table["input_ids"]):
+            raise DatakitError(
+                "The rows of a datakit.PackedDataset cannot be changed with map or add_column. Change them in a "
+                "collator that then calls datakit.collate."
+            )
         batch = self._reader.read(np.array(table["input_ids"], np.int64))
         sizes = np.count_nonzero(batch["segment_ids"], axis=1)
         # Trainer's own collators all read this key, and it is never removed as unused. It comes first so that they

@@ -84,6 +84,17 @@ def test_item_i_is_row_i(output):
     np.testing.assert_equal(dataset.select([3, 1])[0], dataset[3])
 
 
+def test_what_datasets_would_do_to_the_row_numbers_is_refused(output):
+    dataset = datakit.PackedDataset(output[0])
+    for name in "labels", "input_ids":
+        with pytest.raises(DatakitError, match="cannot be changed"):
+            dataset.map(lambda _, name=name: {name: [1]}, keep_in_memory=True)[0]
+    other = datakit.PackedDataset(output[0], "validation")
+    for changed in dataset.with_format("torch"), datasets.concatenate_datasets([dataset, other]):
+        with pytest.raises(DatakitError, match="leave its format as it is"):
+            datakit.collate([changed[0]])
+
+
 @pytest.mark.parametrize(
     ("family", "attention", "settings"),
     [

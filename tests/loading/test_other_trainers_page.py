@@ -1,4 +1,4 @@
-"""The scripts in docs/other-trainers.md, run as they stand. The model that they name is a tiny one in a local folder."""
+"""The scripts in docs/other-trainers.md, run as they stand. Their model's name leads to a tiny local one."""
 
 import contextlib
 import re
@@ -36,7 +36,8 @@ def folder(tmp_path_factory):
         assert done.exit_code == 0, done.output
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         vocab_size = len(transformers.AutoTokenizer.from_pretrained(MODEL))
-        config = transformers.LlamaConfig(vocab_size=vocab_size, initializer_range=0.3, tie_word_embeddings=True, **sizes)
+        sizes["vocab_size"] = vocab_size
+        config = transformers.LlamaConfig(initializer_range=0.3, tie_word_embeddings=True, **sizes)
         transformers.LlamaForCausalLM(config).save_pretrained(MODEL)
         assert max(max(row["input_ids"]) for row in rows(DATA)) >= vocab_size  # So the embeddings must grow.
     return root
