@@ -43,7 +43,6 @@ _SHOWN_SETTINGS = (
     *("lang", "filters", "dedup", "ngram", "permutations", "threshold", "redact"),
     *("rate", "spans", "spm_rate", "overflow", "strategy", "valid_fraction", "seed"),
 )
-HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # moved
 
 
 def dataset_card(manifest: Manifest, split_rows: dict[str, int], columns: list[str]) -> str:
