@@ -23,7 +23,7 @@ from datakit.arrays.ragged import Ragged, from_texts
 from datakit.cleaning.spaces import squeeze
 from datakit.credentials.scrubbing import scrub_text
 from datakit.errors import DatakitError
-from datakit.sources.records import iter_records
+from datakit.sources.corpus import iter_records
 from datakit.wording import counted
 
 NOT_FOUND = -1

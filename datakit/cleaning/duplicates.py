@@ -31,8 +31,7 @@ from datakit.cleaning.signatures import Sketcher
 from datakit.cleaning.verdicts import InputChecksum, Judge, Verdicts
 from datakit.runtime.run import Run
 from datakit.runtime.tasks import Task
-from datakit.sources.corpus import SourcePortion
-from datakit.sources.splits import TRAIN
+from datakit.sources.corpus import TRAIN, SourcePortion
 
 PART_SIZE = 1 << 18  # Candidates. A larger component is judged on arrays in temporary files.
 

@@ -25,8 +25,8 @@ _SEPARATORS = {
     rf"[ \t]*+(?:[|>][-+]?\r?\n?[ \t]++|\r?\n?[ \t]*+(?={_QUOTE}))?",
     # password: with x alone on the next line
     "next_line": r":[\r\n]++[ \t]++(?:- )?(?=[^\s:]++(?:[\r\n]|\Z))",
-    # name: PASSWORD / value: x, <add key="Password" value="x">, variable "password" { default = x }
-    "field": rf"{_QUOTE}?(?:</\w+>|[:>])?[\s,{{<]{{1,80}}+(?:(?:type|description|sensitive)\s*=.*\s+){{0,3}}"
+    # name: PASSWORD / value: x, <add key="Password" value="x">
+    "field": rf"{_QUOTE}?(?:</\w+>|[:>])?[\s,{{<]{{1,80}}+"
     rf"(?:{_QUOTE}|\w++:)?{_VALUE_FIELD}{_QUOTE}?[ \t]*+[:=>][ \t]*+",
     # <password>x</password>, <entry key="password">x</entry>
     "element": rf"(?:{_QUOTE}|(?=[^<]{{0,300}}+(?:<!.{{0,300}}?)?</[\w.:-]{{0,60}}?(?P=name)>))"
@@ -170,29 +170,40 @@ def _find_kubernetes_secrets(text: str, syntax: Syntax) -> Iterator[Found]:
                     yield Found(*entry.span(1), TOKEN)
 
 
-# Honest code is full of keys and tokens, so after those words the hints ask for the start of a long value too.
+def _find_terraform_defaults(text: str, syntax: Syntax) -> Iterator[Found]:
+    for variable in regex(r'variable "([\w-]++)" \{[^{}]{0,500}?default\s*=\s*"([^"\n]++)"').finditer(text):
+        role = role_of(variable[1])
+        if role and is_secret(variable[2], role):
+            yield Found(*variable.span(2), role.kind)
+
+
+# Honest code is full of keys and tokens, so after those words the hints ask for a sign of a random value too.
 # Each hint starts with plain words. With a pattern there, Hyperscan takes twice as long.
 _CLOSE = r"""["'`\]*\\]*"""
-_GAP = r"(?:\s|\\+[nrt])*"
 _OPEN = r"""\\*["'`]"""
+_GAP = r"(?:\s|\\+[nrt])*"
 _PASSWORD_NAME = rf"(?i:passw|passphrase|pwd|secret|api_?key)[\w.-]*{_CLOSE}\)?[ \t]*"
 _ANY_NAME = rf"(?i:{KEYWORDS})[\w-]*{_CLOSE}"
 _OPERATOR = r"(?:(?:: *[&\w.\[\]?]+|string|String|\[\d*\]) *)?(?:[:=(,|?<][=>|?-]*|\)? ?or)"
-_LONG_VALUE = r"[\w+/=~-][\w+/=.~-]{2}[\w+/=~-]{7}"
-_BETWEEN_FIELDS = r"(?:[\s,{<\"'\\]|\\n|android:)+"
-_ASSIGNED = rf"[?!|]*=(?:[^\s=]{{6}}|[=>]*{_GAP}(?:[^\s;(),]{{6}}|Field|\(?{_GAP}{_OPEN}))"
+_ASSIGNED = rf"[?!|]*=(?:[^\s=]{{6}}|[=>]*{_GAP}(?:[^\s;(),.]{{6}}|\S*[\d!#$%&*@^]|Field|\(?{_GAP}{_OPEN}))"
+_BEFORE_VALUE = rf"[ \t]*(?:{_OPERATOR}{_GAP}(?:[\w\[\]:.]*\({_GAP}|[bruLN@{{])?|[ \t]){_OPEN}+"
+_RANDOM = r"(?:\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]{2}|[a-z][A-Z][a-z][A-Z]|[a-z]{16})"
+_VERY_RANDOM = r"(?:\d[A-Za-wyz]+\d|[a-z][A-Z]{2}[a-z]+[A-Z\d]|[A-Z][a-z][A-Z][a-z]{0,2}[A-Z\d]|[a-z]\d[A-Z]{2})"
 _HINTS = (
-    rf"{_PASSWORD_NAME}(?:[:>]|\\u003d|{_ASSIGNED}|is |As |string|[|-] |\{{ ?(?:get|{_OPEN})|\[\d*\] *=)",
-    rf"{_PASSWORD_NAME}(?:[(,|?:]+|or|<-)?\s*(?:default *= *|@)?{_OPEN}[^\s\"']{{6}}",
+    rf"{_PASSWORD_NAME}(?:[:>]|\\u003d|{_ASSIGNED}|is:? \S*[\d!\"'`A-Z]|As |string =|\{{ get|\[\d*\] *=)",
+    rf"{_PASSWORD_NAME}(?:[({{|?:]+|or|<-)?\s*@?{_OPEN}[^\s\"']{{6}}",
+    rf"{_PASSWORD_NAME},\s*(?:default *= *|@)?{_OPEN}[^\s\"']+{_OPEN}[,)]",
     rf"(?i:pass|_pw|psk){_CLOSE}(?:=|:| +=>?){_GAP}[^\s;]{{6}}",
-    rf"{_ANY_NAME}[ \t]*(?:{_OPERATOR}{_GAP}(?:[\w\[\]:.]*\({_GAP}|[bruLN@{{])?|[ \t]){_OPEN}+{_LONG_VALUE}",
-    rf"{_ANY_NAME}(?:=|:\** +|:-|>){_LONG_VALUE}",
-    rf"{_ANY_NAME}(?:[ \t]*[:?]?=| is:?)?[ \t]+[\w+/-]*(?:\d[A-Za-wyz]\w\w|[A-Za-z]\d\d\w|[a-z][A-Z]{{2}}[a-z][A-Z])",
-    rf"{_ANY_NAME}(?:</\w+>|[:>])?{_BETWEEN_FIELDS}(?:{_VALUE_FIELD}\\*\"? *[:=>]|(?:type|description) +=)",
-    r"(?:requirepass|masterauth|bindpw|rootpw|PASSWORD|login \S+ password|-(?:password|token|secret|key)|-[a-z]*pass) ",
+    rf"{_ANY_NAME}{_BEFORE_VALUE}[\w+/=.~:|-]*{_RANDOM}",
+    rf"{_ANY_NAME}(?:=|:\**\s+(?:- )?|:-|>)[\w+/=.~-]{{10}}",
+    rf"{_ANY_NAME}(?:[ \t]*[:?]?=| is:?| [|-])?[ \t]+[\w+/-]*{_VERY_RANDOM}",
+    rf"{_ANY_NAME}(?:</\w+>|[:>])?(?:[\s,{{<\"'\\]|\\n|android:)+{_VALUE_FIELD}\\*\"? *[:=>]",
     rf"(?i:{KEYWORDS})\w*[ =:]*&(?:quot|#39);",
+    r"(?:requirepass|masterauth|bindpw|rootpw|PASSWORD|login \S+ password|-storepass|-keypass) [^-=<]",
+    r"--[a-z-]*(?:pass|password|token|secret|key) ",
 )
 RULES = (
     Rule(_HINTS, _find),
     Rule([r"kind: [\"']?Secret"], _find_kubernetes_secrets, reads_whole_document=True),
+    Rule([rf'variable \\*"[\w-]*(?:{KEYWORDS})'], _find_terraform_defaults, reads_whole_document=True),
 )

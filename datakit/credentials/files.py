@@ -54,7 +54,11 @@ def named_for_credentials(paths: PathIndex) -> dict[int, str]:
     """The rows whose name is enough to drop them, each with its detail."""
     named = paths.matching(*_CREDENTIAL_FILES)
     templates = paths.matching(*_TEMPLATES) if named else {}
-    return {row: f"Files named {name} hold credentials." for row, name in named.items() if row not in templates}
+    return {
+        row: f"Its path has {name}, which marks a file of credentials."
+        for row, name in named.items()
+        if row not in templates
+    }
 
 
 def likely_to_hold_credentials(paths: PathIndex) -> set[int]:

@@ -117,7 +117,7 @@ _PLACES = (
         rf"(?i:(?:user|grant|role)\b[^;]{{0,200}}?(?:identified (?:with \w+ )?by|password)) {_STRING}",
         _is_password,
     ),
-    _Place(r"(?i:identified by) \w", r"(?i:user \w+ identified by) (\w++)", _is_unusual),
+    _Place(r"(?i:user \w+ identified by)", r"(?i:user \w+ identified by) (\w++)", _is_unusual),
     # Calls.
     _Place(
         r"jwt\.(?:sign|verify|encode|decode)\(",

@@ -99,7 +99,7 @@ def _forbids_angle_brackets(data: bytes, start: int, stop: int, syntax: Syntax) 
 
 
 def _lines_around(text: str, positions: list[int]) -> list[tuple[int, int]]:
-    """The line of each position with the line before it and the three after, joined where they overlap."""
+    """The line of each position with the lines before and after it, joined where they overlap."""
     ranges: list[tuple[int, int]] = []
     line_end = -1
     for position in sorted(positions):
@@ -108,7 +108,7 @@ def _lines_around(text: str, positions: list[int]) -> list[tuple[int, int]]:
         line_end = _line_end(text, position)
         line_start = text.rfind("\n", 0, position) + 1
         start = text.rfind("\n", 0, max(line_start - 1, 0)) + 1
-        stop = _line_end(text, _line_end(text, _line_end(text, line_end + 1) + 1) + 1)
+        stop = _line_end(text, line_end + 1)
         if ranges and start <= ranges[-1][1]:
             start = ranges.pop()[0]
         ranges.append((start, stop))

@@ -98,14 +98,14 @@ MARKED_FORMATS = (
     ("Terraform Cloud", _ALNUM + "{14}", r"\.atlasv1\.", r"[\w=-]{60,}"),
 )
 
-_ROWS = [*(("", fixed, rest) for _, fixed, rest in FORMATS), *(row[1:] for row in MARKED_FORMATS)]
-_ANY_FORMAT = "|".join(f"{before}(?:{fixed}){rest}" for before, fixed, rest in _ROWS)
-_TOKEN = rf"(?:(?<![A-Za-z0-9])|(?<=%[0-9A-F]{{2}}))(?=[\w~.:/+=-]{{16}})(?:{_ANY_FORMAT})(?!{_ALNUM})"
+
+def _rule(before: str, rare_part: str, rest: str) -> Rule:
+    pattern = rf"(?:(?<!{_ALNUM})|(?<=%[0-9A-F]{{2}})){before}(?:{rare_part}){rest}(?!{_ALNUM})"
+
+    def find(text: str, syntax: Syntax) -> Iterator[Found]:
+        return (Found(*match.span(), TOKEN) for match in regex(pattern).finditer(text))
+
+    return Rule([rare_part.replace("/", r"\\*/")], find)  # JSON may escape the slashes of a URL.
 
 
-def _find(text: str, syntax: Syntax) -> Iterator[Found]:
-    return (Found(*match.span(), TOKEN) for match in regex(_TOKEN).finditer(text))
-
-
-_HINTS = [fixed.replace("/", r"\\*/") for _, fixed, _ in _ROWS]  # JSON may escape the slashes of a URL.
-RULES = (Rule(_HINTS, _find),)
+RULES = (*(_rule("", start, rest) for _, start, rest in FORMATS), *(_rule(*row[1:]) for row in MARKED_FORMATS))

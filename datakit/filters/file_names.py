@@ -27,11 +27,12 @@ VENDORED = (
         # What package managers install.
         r"node_modules|bower_components|jspm_packages|\.yarn|\.pnpm-store|flow-typed",
         r"site-packages|dist-packages|\.venv|\.tox|\.nox|\.eggs|__pypackages__|conda-meta|lib/python\d\.\d+",
-        r"\.?v?env[\d._-]*/(?:bin|lib64|include|share|(?-i:Scripts))",
-        r"(?-i:Pods|Carthage|Godeps)|\.terraform|elm-stuff|\.cargo/registry|pkg/mod|\.dart_tool",
+        r"\.?v?env[\d._-]*/(?:bin|lib64|include|share)",
+        r"\.terraform|elm-stuff|\.cargo/registry|pkg/mod|\.dart_tool",
         # What projects and build tools copy in.
         r"(?:third|3rd)[-_]?party|gradle/wrapper|\.mvn/wrapper",
     ),
+    folders(r"Pods|Carthage|Godeps|\.?v?env[\d._-]*/Scripts"),
     top_folders(f"deps/{PART}+"),
     files(
         r"pyvenv\.cfg|bin/activate(?:\.\w+|_this\.py)?",

@@ -51,11 +51,10 @@ _FEWEST_DIGITS_IF_ENCODED = 0.05  # Spares most files the search. Base64 has 0.1
 class FilterInput:
     """The documents that the filters look at. Each measure is taken when a filter first asks for it."""
 
-    def __init__(self, texts: Ragged, settings: FilterSettings, batch: pa.RecordBatch | None = None) -> None:
-        """Without their batch, the texts have no paths, languages or attributes."""
+    def __init__(self, batch: pa.RecordBatch, texts: Ragged, settings: FilterSettings) -> None:
         self.texts = texts
         self.settings = settings
-        self.is_kept = np.ones(texts.size, bool) if batch is None else documents.is_kept(batch)
+        self.is_kept = documents.is_kept(batch)
         self._batch = batch
 
     @cached_property
@@ -73,14 +72,14 @@ class FilterInput:
 
     @cached_property
     def paths(self) -> PathIndex:
-        return PathIndex(pa.nulls(0) if self._batch is None else self._batch["path"])
+        return PathIndex(self._batch["path"])
 
     def label(self, column: str, row: int) -> str | None:
-        return None if self._batch is None else self._batch[column][row].as_py()
+        return self._batch[column][row].as_py()
 
     def with_attribute(self, name: str, value: bool) -> list[int]:
         """The rows for which .gitattributes sets (True) or unsets (False) an attribute."""
-        if self._batch is None or name not in self._batch.schema.names:
+        if name not in self._batch.schema.names:
             return []
         return [row for row, said in enumerate(self._batch[name].to_pylist()) if said is value]
 
@@ -263,31 +262,19 @@ def filter_documents(batch: pa.RecordBatch, settings: FilterSettings, texts: Rag
 
     For chats, `texts` holds what is said in each, and is measured in place of their JSON.
     """
-    given = FilterInput(from_column(batch["content"]) if texts is None else texts, settings, batch)
+    given = FilterInput(batch, from_column(batch["content"]) if texts is None else texts, settings)
     reasons = {}
     details = {}
-    for reason, failed in _failures(given):
-        reasons |= dict.fromkeys(failed, reason.encode())
-        details |= {row: detail.encode() for row, detail in failed.items()}
+    for each in FILTERS:
+        failed = each.test(given) if each.is_on(settings) else {}
+        spared = set(given.with_attribute(each.unless_unset, False)) if failed and each.unless_unset else set()
+        for row, detail in failed.items():
+            if given.is_kept[row] and row not in spared:
+                given.is_kept[row] = False
+                reasons[row] = each.reason.encode()
+                details[row] = detail.encode()
     batch = documents.with_column(batch, "reason", with_texts(batch["reason"], reasons))
     return documents.with_column(batch, "detail", with_texts(batch["detail"], details))
-
-
-def text_failures(texts: Ragged, settings: FilterSettings) -> Iterator[tuple[str, Array]]:
-    """Each reason, with a mask of the texts that are dropped for it."""
-    for reason, failed in _failures(FilterInput(texts, settings)):
-        yield reason, np.isin(np.arange(texts.size), list(failed))
-
-
-def _failures(given: FilterInput) -> Iterator[tuple[str, Details]]:
-    for each in FILTERS:
-        failed = each.test(given) if each.is_on(given.settings) else {}
-        if not failed:
-            continue
-        spared = set(given.with_attribute(each.unless_unset, False)) if each.unless_unset else set()
-        failed = {row: detail for row, detail in failed.items() if given.is_kept[row] and row not in spared}
-        given.is_kept[list(failed)] = False
-        yield each.reason, failed
 
 
 def token_failures(lengths: Array, settings: TokenFilterSettings) -> Iterator[tuple[str, Array]]:

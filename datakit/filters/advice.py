@@ -1,6 +1,0 @@
-"""Moved."""
-# ruff: noqa
-
-
-def preset_notes(settings: object, counts: object) -> list[str]:
-    return []
