@@ -14,6 +14,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -57,7 +58,7 @@ class Corpora:
         return self._made(f"java-{times}x.parquet", lambda path: _write_parquet(path, repeated))
 
     def with_metadata(self, times: int) -> Path:
-        """A table like The Stack's, whose rows have a made-up licence, stars and a nested language."""
+        """A table like The Stack's, whose rows have a made-up license, stars and a nested language."""
 
         def write(path: Path) -> None:
             source = pq.ParquetFile(self.parquet())
@@ -73,6 +74,47 @@ class Corpora:
                     writer.write_table(pa.table([*table.columns, licenses, stars, meta], schema=schema))
 
         return self._made(f"java-with-metadata-{times}x.parquet", write)
+
+    def stack(self, times: int, is_nested: bool) -> Path:
+        """The files as in The Stack v3, with a repository in each row, or the same fields with a file in each row.
+
+        Each Java package stands for a repository, so that most are small and a few have hundreds of files.
+        """
+
+        def write(path: Path) -> None:
+            packages = itertools.groupby(sorted(self.documents(), key=_package), _package)
+            groups: list[list[dict[str, Any]]] = [[]]
+            file_count = 0
+            for number, (name, documents) in enumerate(packages):
+                row = _repository_row(name, number, documents)
+                if file_count >= _ROWS_IN_A_GROUP:
+                    groups.append([])
+                    file_count = 0
+                file_count += len(row["files"])
+                shared = {key: value for key, value in row.items() if key != "files"}
+                groups[-1] += [row] if is_nested else [shared | file for file in row["files"]]
+            tables = [pa.Table.from_pylist(group) for group in groups]
+            with pq.ParquetWriter(path, tables[0].schema) as writer:
+                for table in tables * times:
+                    writer.write_table(table)
+
+        return self._made(f"stack-{'nested' if is_nested else 'flat'}-{times}x.parquet", write)
+
+    def one_large_row(self, size: int) -> Path:
+        """One repository with so many bytes of distinct files, in one row."""
+
+        def documents() -> Iterator[Document]:
+            left = size
+            for number, (path, text) in enumerate(itertools.cycle(self.documents())):
+                yield f"{number}/{path}", f"// {number}\n{text}"
+                left -= len(text)
+                if left <= 0:
+                    return
+
+        def write(path: Path) -> None:
+            pq.write_table(pa.Table.from_pylist([_repository_row("one/large", 0, documents())]), path)
+
+        return self._made(f"stack-row-of-{size}.parquet", write)
 
     def json_lines(self, times: int = 1) -> Path:
         records = ({"path": path, "content": text} for _ in range(times) for path, text in self.documents())
@@ -181,6 +223,24 @@ def _linux_package() -> str:
     """`linux-source` only points to the package of the current kernel."""
     depends = subprocess.run(["apt-cache", "depends", "linux-source"], capture_output=True, text=True, check=True)
     return re.findall(r"linux-source-[\d.]+", depends.stdout)[0]
+
+
+def _package(document: Document) -> str:
+    return document[0].rpartition("/")[0]
+
+
+def _repository_row(name: str, number: int, documents: Iterable[Document]) -> dict[str, Any]:
+    """A row of The Stack v3, with made-up labels."""
+    labels = {"language": "Java", "is_vendor": False, "license_type": "permissive", "detected_licenses": ["MIT"]}
+    files = [{"content": text, "size_bytes": len(text), "file_path": path, **labels} for path, text in documents]
+    return {
+        "repo_path": name,
+        "repo_id": number,
+        "commit_id": f"{number:040x}",
+        "num_files": len(files),
+        "github_metadata": {"stars": number % 100, "is_fork": False},
+        "files": files,
+    }
 
 
 def _write_parquet(path: Path, documents: Iterable[Document]) -> None:

@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -42,6 +42,8 @@ _MOST_LISTED = 30
 _FEWEST_SAMPLED = 8  # Records, for the columns of a table that has no schema.
 _MOST_SAMPLED = 1000
 _MOST_SEARCHED = 20_000  # Records, for a column that a flag names.
+_SAMPLED_FOR_KEYS = 100  # Records, to see whether their keys vary by row.
+_MOST_SIDE_COLUMNS = 2000
 _MOST_FIELDS = 500  # A side column with more nested fields, or deeper ones, is kept as JSON text.
 _DEEPEST = 24
 _INTEGER = r"-?(0|[1-9]\d{0,17})"
@@ -64,6 +66,7 @@ class ColumnRoles(NamedTuple):
     files: str | None = None  # The column that holds the list of files,
     file_fields: tuple[str, ...] = ()  # and the fields of each file.
     side: Mapping[str, str] = MappingProxyType({})  # By their names in a batch.
+    common_keys: frozenset[str] | None = None  # Set if the other keys of the records vary by row.
 
     @property
     def names(self) -> list[str]:
@@ -203,7 +206,8 @@ def of_input(input: Input, settings: SourceSettings) -> ColumnRoles:
     roles = _choose(input, list(names or [usual]), lists, settings)
     # A label that first appears later is still read, under its plain name.
     late = {label: label for label in LABEL_NAMES if label not in roles.names}
-    return roles._replace(labels=late | roles.labels)
+    common_keys = _common_keys(input, settings) if input.keeps_others and not roles.files else None
+    return roles._replace(labels=late | roles.labels, common_keys=common_keys)
 
 
 def _keys(value: Any) -> Iterable[str]:
@@ -297,25 +301,47 @@ def _is_unwieldy(kind: pa.DataType) -> bool:
     return bool(level) or fields > _MOST_FIELDS
 
 
-def _as_text(values: list[Any]) -> pa.Array:
-    def text(value: Any) -> str | None:
-        return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+def _json_text(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
-    return strings([text(value) for value in values])
+
+def _as_text(values: list[Any]) -> pa.Array:
+    return strings([_json_text(value) for value in values])
+
+
+def _common_keys(input: Input, settings: SourceSettings) -> frozenset[str] | None:
+    """The keys that the first records share, if nearly each of them also has a key of its own."""
+    with collecting_notes():
+        counts = Counter(itertools.chain.from_iterable(_first_records(input, settings, _SAMPLED_FOR_KEYS)))
+    common = frozenset(key for key, count in counts.items() if count > 1)
+    return common if common and len(counts) - len(common) > _SAMPLED_FOR_KEYS // 2 else None
+
+
+def side_values(
+    record: dict[str, Any], side: Mapping[str, str], roles: ColumnRoles, is_all_text: bool
+) -> dict[str, Any]:
+    """A record's values for these side columns. Keys that vary by row share one column, which holds JSON."""
+    values = {key: record[name] for key, name in side.items() if record[name] or not is_all_text}
+    if roles.common_keys is not None:
+        rare = [key for key in values if key.startswith(OTHER) and side[key] not in roles.common_keys]
+        values[OTHER + "other_keys"] = _json_text({side[key]: values.pop(key) for key in rare} or None)
+    return values
 
 
 def from_records(records: list[dict[str, Any]]) -> dict[str, pa.Array]:
-    """The side values of a batch's records as columns. Of very many keys, the rare ones share one column of JSON."""
-    counts = Counter(itertools.chain.from_iterable(records))
-    rare = set()
-    if len(counts) > _MOST_FIELDS:
-        rare = {name for name, count in counts.items() if name.startswith(OTHER) and count * 100 < len(records)}
-    values = {name: [record.get(name) for record in records] for name in counts if name not in rare}
-    arrays = {encode(name)[0].decode(): from_values(own) for name, own in values.items()}
-    if rare:
-        rests = [{key.removeprefix(OTHER): record[key] for key in record if key in rare} for record in records]
-        arrays[OTHER + "other_keys"] = _as_text([rest or None for rest in rests])
-    return arrays
+    """The `side_values` of a batch's records as columns."""
+    names = dict.fromkeys(itertools.chain.from_iterable(records))
+    _check_count(names)
+    return {encode(name)[0].decode(): from_values([record.get(name) for record in records]) for name in names}
+
+
+def _check_count(names: Collection[str]) -> None:
+    if len(names) > _MOST_SIDE_COLUMNS:
+        shown = listed(name.partition(":")[2] for name in names)
+        raise DatakitError(
+            f"The tables have more than {_MOST_SIDE_COLUMNS:,} columns besides the text ({shown}). "
+            "Remove some, or put them into one nested column."
+        )
 
 
 def side_types(batch: pa.RecordBatch, is_all_text: bool) -> pa.Schema:
@@ -363,6 +389,7 @@ def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
             except pa.ArrowException:
                 kind = _STRING
             types[field.name] = _STRING if _is_unwieldy(kind) else kind
+    _check_count(types)
     return pa.schema(types)
 
 

@@ -9,21 +9,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
-from msgspec.structs import replace
 
 from datakit import documents, storage
 from datakit.errors import DatakitError, UsageError
 from datakit.runtime.run import Run
 from datakit.runtime.tasks import NothingToKeep
 from datakit.shards.manifest import InputEntry, Shard
-from datakit.sources import columns, formats, scanning, streams
+from datakit.sources import columns, formats, hub, scanning, streams
 from datakit.sources.arguments import Paths, SavedTables, described, path_list, source_list
 from datakit.sources.discovery import discover
 from datakit.sources.formats import TABLES
 from datakit.sources.inputs import (
     FILE,
-    HUB_CACHED,
-    HUB_STREAMED,
     MOST_NOTES,
     TRAIN,
     VALIDATION,
@@ -114,7 +111,7 @@ class Corpus:
             )
         if label not in ("path", "repository") or not self._tables:
             return
-        table = replace(self._tables[0], location=self._tables[0].location.replace(HUB_CACHED, HUB_STREAMED))
+        table = hub.streamed(self._tables[0])
         names = []
         with contextlib.suppress(Damaged):
             if label == "repository" and columns.of_input(table, self._source).files:

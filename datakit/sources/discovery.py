@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from datakit import storage
@@ -55,14 +55,16 @@ def discover(sources: Sequence[str], settings: SourceSettings, out: str, as_in_0
         raise UsageError("--revision is for hub datasets, and no source is one. Check out that revision instead.")
     if settings.subset and all(source.kind in ("file", "glob") for source in placed):
         raise UsageError("--subset is for hub datasets and their clones, and no source is one. Leave it out.")
-    labels = _told_apart({source.place: 2 if source.kind == "hub" else 1 for source in placed})
+    names = _told_apart({source.place: 2 if source.kind == "hub" else 1 for source in placed})
+    labels = [names[source.place] if len(placed) > 1 or source.kind == "file" else "" for source in placed]
     found = []
     with collecting_notes() as noted:
-        for source in placed:
-            label = labels[source.place] if len(placed) > 1 or source.kind == "file" else ""
+        for source, label in zip(placed, labels, strict=True):
             with _reaching(source.given):
-                inputs = _inputs(source, label, settings, out, as_in_0_1)
-            found.append(_without_excluded(source, label, inputs, settings.exclude) if settings.exclude else inputs)
+                found.append(_inputs(source, label, settings, out, as_in_0_1))
+        _add_origins(own[0] for source, own in zip(placed, found, strict=True) if source.kind == "file" and own)
+        if settings.exclude:
+            found = [_without_excluded(*each, settings.exclude) for each in zip(placed, labels, found, strict=True)]
     empty = [source.given for source, inputs in zip(placed, found, strict=True) if not inputs]
     wanted = f" for --lang {','.join(settings.lang)}" if settings.lang else ""
     if len(empty) == len(placed):
@@ -184,29 +186,25 @@ def _of_hub(name: str, prefix: str, settings: SourceSettings) -> list[Input]:
 
 
 def _of_file(location: str, name: str, settings: SourceSettings) -> list[Input]:
-    whole_path = _without_query(location)
-    file_name = whole_path.rpartition("/")[2]
-    plain = valid_name(without_compression(file_name))
-    folder_name = valid_name(parent(whole_path)[:-1].rpartition("/")[2]) or None
-    is_compressed = without_compression(file_name) != file_name
-    input = Input(
-        name, location, *stat(location), TRAIN, formats.format_of(file_name), is_compressed, plain, folder_name
-    )
-    if input.format == FILE:
-        input.format = _sniffed(input, settings)
-    if input.format in ARCHIVES:
-        input.top = without_compression(whole_path).rsplit(".", 1)[0] + "/"
-        input.repository = plain.rsplit(".", 1)[0]
-    if input.format == "zip" and reader_of(input).is_empty_zip(input, settings):
+    *_, folder, file = f"/{_without_query(location)}".split("/")
+    format = formats.format_of(file)
+    if format == FILE:
+        format = _sniffed(Input(name, location, *stat(location)), file, settings)
+    input = folders.of_path(name, location, stat(location), format, file, folder)
+    if format == "zip" and reader_of(input).is_empty_zip(input, settings):
         return []
-    if input.format not in (FILE, TEXT):
-        return [input]
-    if storage.is_url(location):
-        return [input] if Selection(settings.lang).wants(plain) else []
-    found = folders.of_source_files(Tree(parent(location)), [file_name], "", settings)
-    for own in found:
-        own.name = name
-    return found
+    return [input] if format not in (FILE, TEXT) or Selection(settings.lang).wants(str(input.path)) else []
+
+
+def _add_origins(inputs: Iterable[Input]) -> None:
+    """For files that were named one by one, perhaps thousands of them by a shell's glob."""
+    repository_above = functools.cache(walking.repository_above)
+    by_top = collections.defaultdict(list)
+    for input in inputs:
+        if input.format in (FILE, TEXT) and not storage.is_url(input.location):
+            by_top[repository_above(parent(input.location)) or parent(input.location)].append(input)
+    for top, own in by_top.items():
+        folders.add_origins(Tree(top), own)
 
 
 def _without_excluded(source: _Argument, label: str, inputs: list[Input], patterns: tuple[str, ...]) -> list[Input]:
@@ -229,7 +227,7 @@ def _without_excluded(source: _Argument, label: str, inputs: list[Input], patter
     return kept
 
 
-def _sniffed(input: Input, settings: SourceSettings) -> str:
+def _sniffed(input: Input, file: str, settings: SourceSettings) -> str:
     """The format of a file that was named outright, and whose extension says none."""
     head = streams.head(input)
     formats.refuse_unread_format(_without_query(input.location), head)
@@ -241,7 +239,7 @@ def _sniffed(input: Input, settings: SourceSettings) -> str:
         return "json" if is_json else "csv"
     if settings.text_by != "file":
         return TEXT
-    return "json" if is_json and "." not in str(input.path).rpartition("/")[2] else FILE
+    return "json" if is_json and "." not in without_compression(file) else FILE
 
 
 def _joined(sources: list[_Argument], found: list[list[Input]]) -> list[Input]:

@@ -1,12 +1,13 @@
 """The inputs in a folder, or under a glob. `prefix` starts their names."""
 
+import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 
 from datakit import storage
 from datakit.errors import DatakitError
-from datakit.languages import JUPYTER, Selection, key_of
+from datakit.languages import JUPYTER, Selection
 from datakit.runtime.outputs import is_output
 from datakit.shards.output import WORK, open_output
 from datakit.sources import git, layouts, licenses, streams, walking
@@ -88,14 +89,20 @@ def of_listed(tree: Tree, listed: layouts.Splits, prefix: str, settings: SourceS
         format = format_of(path)
         if format == FILE and settings.text_by != "file":
             format = TEXT
-        name = valid_name(path)
-        plain = without_compression(name)
-        input = Input(prefix + name, tree.root + path, *tree.stat(path), split, format, plain != name, plain, tree.name)
-        if format in ARCHIVES:
-            input.top = without_compression(input.location).rsplit(".", 1)[0] + "/"
-            input.repository = plain.rpartition("/")[2].rsplit(".", 1)[0]
-        inputs.append(input)
+        inputs.append(of_path(prefix + valid_name(path), tree.root + path, tree.stat(path), format, path, tree.name))
+        inputs[-1].split = split
     return inputs
+
+
+def of_path(name: str, location: str, stat: tuple[int, str], format: str, path: str, repository: str) -> Input:
+    plain = without_compression(path)
+    input = Input(
+        name, location, *stat, TRAIN, format, plain != path, valid_name(plain), valid_name(repository) or None
+    )
+    if format in ARCHIVES:
+        input.top = without_compression(location).rsplit(".", 1)[0] + "/"
+        input.repository = valid_name(plain).rpartition("/")[2].rsplit(".", 1)[0]
+    return input
 
 
 def _of_paths(tree: Tree, paths: list[str], prefix: str, settings: SourceSettings) -> list[Input]:
@@ -105,76 +112,61 @@ def _of_paths(tree: Tree, paths: list[str], prefix: str, settings: SourceSetting
         hidden = layouts.data_among(ignored, settings) + [path for path in ignored if path.endswith("/")]
         layouts.note_unread(tree, hidden, ".gitignore hides these")
         return of_listed(tree, listed, prefix, settings)
-    guessed = [path for path in ignored if ".git" not in tree.entries(_top_of(tree, parent(tree.root + path)))]
+    guessed = [path for path in ignored if ".git" not in tree.entries(_up_to_top(tree, parent(tree.root + path))[-1])]
     if guessed:
         note(f"{tree.root}: .gitignore leaves out {some_of(guessed)}. It is no clone, so Git may track some of them.")
-    if _NOTEBOOK_LANGUAGES.intersection(settings.lang) and not Selection(settings.lang).wants(".ipynb"):
+    selection = Selection(settings.lang)
+    if _NOTEBOOK_LANGUAGES.intersection(settings.lang) and not selection.wants(".ipynb"):
         notebooks = [path for path in paths if path.endswith(".ipynb")]
         if notebooks:
             note(f"--lang leaves out the notebooks {some_of(notebooks)}. Add --lang {JUPYTER} to read them.")
-    return of_source_files(tree, paths, prefix, settings)
-
-
-def of_source_files(tree: Tree, paths: list[str], prefix: str, settings: SourceSettings) -> list[Input]:
-    """This loop runs on one core for every file of the corpus, so it does the least that it can."""
     format = FILE if settings.text_by == "file" else TEXT
-    wanted = Selection(settings.lang).keys
-    license_in = functools.cache(functools.partial(_license_in, tree))
-    describe = functools.cache(functools.partial(_describe_folder, tree, license_in))
     inputs = []
-    for path in paths:
-        name = valid_name(path)
-        key = key_of(name)
+    for path in paths:  # This runs on one core for every file of the corpus, so it does the least that it can.
         # A packed table or archive among source files is just a binary file.
-        is_compressed = key in COMPRESSED and format_of(name) == FILE
-        if wanted and (key_of(without_compression(name)) if is_compressed else key) not in wanted:
-            continue
-        location = tree.root + path
-        top, repository, license = describe(parent(location))
-        within = valid_name(location[len(top) :])
-        within = without_compression(within) if is_compressed else within
-        size, stamp = tree.stat(path)
-        inputs.append(
-            Input(prefix + name, location, size, stamp, TRAIN, format, is_compressed, within, repository, top, license)
-        )
-    for top, own in by_repository(inputs).items():
-        _add_what_git_knows(tree, top, own)
+        is_compressed = path.lower().endswith(COMPRESSED) and format_of(path) == FILE
+        if selection.wants(without_compression(path) if is_compressed else path):
+            name = prefix + valid_name(path)
+            inputs.append(Input(name, tree.root + path, *tree.stat(path), TRAIN, format, is_compressed))
+    add_origins(tree, inputs)
     return inputs
 
 
-def by_repository(inputs: Iterable[Input]) -> dict[str, list[Input]]:
-    found: dict[str, list[Input]] = {}
-    for input in inputs:
-        found.setdefault(input.top, []).append(input)
-    return found
+def add_origins(tree: Tree, inputs: list[Input]) -> None:
+    """Give source files their repository, their path in it, their license and what Git knows of them."""
+    licenses_in = functools.cache(functools.partial(_licenses_in, tree))
+    by_repository = collections.defaultdict(list)
+    rule_files = collections.defaultdict(set)
+    for folder, files in itertools.groupby(inputs, lambda input: parent(input.location)):
+        folders = _up_to_top(tree, folder)
+        top = folders[-1]
+        outer_name = tree.name if top == tree.root else top[:-1].rpartition("/")[2]
+        repository = valid_name(top[len(tree.root) : -1] or outer_name) or None
+        license = licenses.joined(next(filter(None, map(licenses_in, folders)), []))
+        rule_files[top].update(above + ".gitattributes" for above in folders if ".gitattributes" in tree.entries(above))
+        for input in files:
+            path = valid_name(input.location[len(top) :])
+            input.path = without_compression(path) if input.compressed else path
+            input.repository = repository
+            input.top = top
+            input.license = license
+            by_repository[top].append(input)
+    for top, own in by_repository.items():
+        if rule_files[top]:
+            git.add_attributes(top, sorted(rule_files[top]), own)
+        if ".git" in tree.entries(top) and not storage.is_url(top):
+            git.add_commits(top, tree.root[len(top) :], own)
 
 
-def _up_to_top(tree: Tree, folder: str) -> Iterator[str]:
+def _up_to_top(tree: Tree, folder: str) -> list[str]:
     """The folder and those above it, up to the top of its repository."""
-    for above in walking.folders_up_from(folder):
-        yield above
-        if above == tree.top or ".git" in tree.entries(above):
-            return
+    folders = [folder]
+    while folders[-1] != tree.top and ".git" not in tree.entries(folders[-1]):
+        folders.append(parent(folders[-1]))
+    return folders
 
 
-def _top_of(tree: Tree, folder: str) -> str:
-    return list(_up_to_top(tree, folder))[-1]
-
-
-def _describe_folder(
-    tree: Tree, license_in: Callable[[str], list[str | None]], folder: str
-) -> tuple[str, str | None, str | None]:
-    """The top of the folder's repository, the repository's name, and the license of the nearest license file."""
-    folders = list(_up_to_top(tree, folder))
-    top = folders[-1]
-    name = tree.name if top == tree.root else top[:-1].rpartition("/")[2]
-    if len(top) > len(tree.root):
-        name = top[len(tree.root) : -1]
-    nearest = next(filter(None, map(license_in, folders)), [])
-    return top, valid_name(name) or None, licenses.joined(nearest)
-
-
-def _license_in(tree: Tree, folder: str) -> list[str | None]:
+def _licenses_in(tree: Tree, folder: str) -> list[str | None]:
     """The license of each license file in a folder."""
     found = []
     for name in filter(licenses.is_license_file, tree.files_in(folder)):
@@ -184,16 +176,3 @@ def _license_in(tree: Tree, folder: str) -> list[str | None]:
         except (FileNotFoundError, PermissionError):
             found.append(None)
     return found
-
-
-def _add_what_git_knows(tree: Tree, top: str, inputs: list[Input]) -> None:
-    folders = {above for folder in {parent(input.location) for input in inputs} for above in _up_to_top(tree, folder)}
-    rule_files = [folder + ".gitattributes" for folder in sorted(folders) if ".gitattributes" in tree.entries(folder)]
-    if rule_files:
-        git.add_attributes(top, rule_files, inputs)
-    if storage.is_url(top) or ".git" not in tree.entries(top):
-        return
-    git.add_commits(top, tree.root[len(top) :], inputs)
-    for input in inputs:
-        if input.commit and input.format == TEXT and not git.holds(input):  # Its lines are read by many tasks.
-            input.commit = None

@@ -13,7 +13,7 @@ from typing import Any
 
 from datakit import storage
 from datakit.errors import DatakitError
-from datakit.sources.inputs import Input, note, some_of
+from datakit.sources.inputs import TEXT, Input, note, some_of
 from datakit.wording import counted, first_line
 
 _LARGEST_TEXT = 64 << 20
@@ -68,30 +68,38 @@ def ignored(top: str, folder: str, with_excludes: bool) -> set[str] | None:
     return {top + path for path in _items(listed)}
 
 
+def _blobs(top: str, revision: str, folder: str = "") -> dict[str, str]:
+    """Git's hash of each file at a revision, by its location."""
+    listed = _run(top, "ls-tree", "-r", "-z", "--full-tree", "--end-of-options", revision, *_only(folder)[1:])
+    return {top + path: blob for blob, path in re.findall(r"\d+ \w+ (\w+)\t([^\0]*)\0", listed)}
+
+
 def add_commits(top: str, folder: str, inputs: Sequence[Input]) -> None:
     """Give the inputs, which lie in a folder of the repository, what `holds` needs. Note what the checkout lacks."""
     try:
         commit = _run(top, "rev-parse", "--verify", "HEAD").strip()
-        staged = set(_items(_run(top, "diff-index", "--cached", "--name-only", "-z", commit, *_only(folder))))
+        blobs = _blobs(top, commit, folder)
         index = _run(top, "ls-files", "-z", "-t", "--stage", "--debug", *_only(folder))
     except GitError:
         return  # There is no commit yet, or the walk has noted why Git cannot be asked.
     # A file that changed as late as the index was written may have changed again within the same tick of the clock.
     index_time = os.stat(top + ".git/index").st_mtime_ns if os.path.isfile(top + ".git/index") else 0
-    by_location = {input.location: input for input in inputs}
+    ctimes = {}
     absent = []
     submodules = []
     for tag, mode, blob, path, seconds, nanoseconds, size in _INDEX_ENTRY.findall(index):
-        input = by_location.get(top + path)
-        if input and path not in staged:
-            ctime = int(seconds) * 10**9 + int(nanoseconds)
-            input.commit = commit
-            input.blob = blob
-            input.ctime = ctime if ctime < index_time and int(size) == input.size else None
-        elif tag == _NOT_CHECKED_OUT and not os.path.lexists(top + path):
+        ctime = int(seconds) * 10**9 + int(nanoseconds)
+        if tag == _NOT_CHECKED_OUT and not os.path.lexists(top + path):
             absent.append(path)
         elif mode == _SUBMODULE and not storage.list_names(top + path):
             submodules.append(path)
+        elif ctime < index_time:
+            ctimes[top + path, blob, int(size)] = ctime
+    for input in inputs:
+        input.blob = blobs.get(input.location)
+        input.ctime = ctimes.get((input.location, input.blob, input.size))
+        if input.blob and (input.format != TEXT or holds(input)):  # The tasks that read a file's lines do not ask.
+            input.commit = commit
     if absent:
         note(f"{top}: a sparse checkout that lacks {counted(len(absent), 'file')}. Run `git sparse-checkout disable`.")
     if submodules:
@@ -100,21 +108,20 @@ def add_commits(top: str, folder: str, inputs: Sequence[Input]) -> None:
 
 def holds(input: Input, ctime: int | None = None) -> bool:
     """Whether the input's commit holds the file as it is now. As in Git, only one that was touched is hashed."""
-    if input.blob is None or (ctime is not None and ctime == input.ctime):
+    if ctime is not None and ctime == input.ctime:
         return True
-    return input.blob in _blob_names(input, len(input.blob))
+    return input.blob in _blob_names(input, len(str(input.blob)))
 
 
 def changed_since(top: str, inputs: Sequence[Input], revision: str) -> list[Input]:
     """Files are hashed here, since `git diff` would run the repository's filters. One that only moved is not new."""
     try:
-        entries = _items(_run(top, "ls-tree", "-r", "-z", "--full-tree", "--end-of-options", revision))
+        old = set(_blobs(top, revision).values())
     except GitError as error:
         raise DatakitError(
             f'{top}: Git cannot read the revision "{revision}" ({error}). '
             "--changed-since needs a clone that has the commit."
         ) from None
-    old = {entry.split()[2] for entry in entries}
     digits = len(next(iter(old), ""))
     return [input for input in inputs if old.isdisjoint(_blob_names(input, digits))]
 

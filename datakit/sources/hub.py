@@ -4,10 +4,12 @@ import os
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
 from datakit import languages
 from datakit.errors import DatakitError, require, suggest
 from datakit.sources.formats import DATA_EXTENSIONS
-from datakit.sources.inputs import HUB_CACHED, HUB_STREAMED
+from datakit.sources.inputs import HUB_CACHED, HUB_STREAMED, Input
 from datakit.sources.settings import SourceSettings
 from datakit.wording import first_line
 
@@ -66,6 +68,11 @@ def no_such_subset(name: str, subset: str | None, known: list[str]) -> DatakitEr
     if subset is None:
         return DatakitError(f"{name}: has several configs. Choose one with --subset: {', '.join(known)}.")
     return DatakitError(f'{name}: no config "{subset}" for --subset. {suggest(subset, known)}')
+
+
+def streamed(input: Input) -> Input:
+    """For a look into a file on the hub without fetching it whole."""
+    return replace(input, location=input.location.replace(HUB_CACHED, HUB_STREAMED))
 
 
 def fetched(location: str) -> str:

@@ -47,8 +47,9 @@ def of_text(data: bytes) -> str | None:
     declared = _SPDX_LINE.search(data[:_HEADER_BYTES])
     if declared:
         return _expression(declared)
-    text = _COPYRIGHT_LINE.sub("", data.decode(errors="replace").lower())
-    return _identify(" ".join(re.findall(r"\w+", text)))
+    words = _COPYRIGHT_LINE.sub("", data.decode(errors="replace").lower()).split()
+    # askalono drops a first line that looks like a title, so that must not be all of the text.
+    return _identify(" ".join(words[:1]) + "\n" + " ".join(words[1:]))
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,6 +6,7 @@ No 8-bit encoding is guessed, because a wrong guess would not show.
 import codecs
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -18,6 +19,7 @@ import pyarrow as pa
 from datakit import storage
 from datakit.errors import DatakitError
 from datakit.sources import hub
+from datakit.sources.formats import NumberedRecord
 from datakit.sources.inputs import BadDocument, Damaged, Extent, Input
 from datakit.wording import first_line
 
@@ -180,8 +182,8 @@ def head(input: Input) -> bytes:
     return taken[:HEAD]
 
 
-def lines(stream: Iterable[bytes], lines_before: int, limit: int) -> Iterator[tuple[int, Any]]:
-    """Each line's number, and its bytes with the line feed. One over `limit` is never held whole, and is None."""
+def lines(stream: Iterable[bytes], lines_before: int, limit: int) -> Iterator[NumberedRecord]:
+    """The lines as records of bytes, with their line feeds. One over `limit` is never held whole, and is None."""
     number = lines_before + 1
     held = bytearray()
     try:
@@ -192,7 +194,7 @@ def lines(stream: Iterable[bytes], lines_before: int, limit: int) -> Iterator[tu
                 held += found[0]
                 found[0] = held if len(held) <= limit else None
                 held = bytearray()
-            yield from enumerate(found, number)
+            yield from zip(itertools.count(number), itertools.count(number), found)
             number += len(found)
             if len(held) <= limit:
                 held += unfinished
@@ -200,7 +202,7 @@ def lines(stream: Iterable[bytes], lines_before: int, limit: int) -> Iterator[tu
         damage.line = number
         raise
     if held:
-        yield number, held if len(held) <= limit else None
+        yield number, number, held if len(held) <= limit else None
 
 
 def can_cut_at_lines(input: Input) -> bool:

@@ -212,8 +212,7 @@ def _documents(
                 except BadDocument as bad:
                     document = batches.dropped(number, f"{input.name}:{line}", bad)
                 if (input.tested or input.keeps_others) and isinstance(record, dict):
-                    side = side_among(tuple(record)).items()
-                    document.side_values = {key: record[name] for key, name in side if record[name] or not is_all_text}
+                    document.side_values = columns.side_values(record, side_among(tuple(record)), roles, is_all_text)
                 document.file_number = file_number
                 yield document
     except Damaged as damage:

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from datakit.errors import DatakitError, UsageError, suggest
-from datakit.sources import columns
-from datakit.sources.inputs import HUB_CACHED, HUB_STREAMED, Damaged, Input
+from datakit.sources import columns, hub
+from datakit.sources.inputs import Damaged, Input
 from datakit.sources.settings import SourceSettings
 from datakit.wording import first_line
 
@@ -78,8 +77,7 @@ def check(condition: str, tables: Sequence[Input], settings: SourceSettings) -> 
     found: dict[str, pa.DataType] = {}
     try:
         for input in tables[:: max(len(tables) // _MOST_FILES_SEARCHED, 1)]:
-            streamed = replace(input, location=input.location.replace(HUB_CACHED, HUB_STREAMED))
-            for field in columns.search(streamed, settings) if wanted - found.keys() else ():
+            for field in columns.search(hub.streamed(input), settings) if wanted - found.keys() else ():
                 found.setdefault(field.name, field.type)
                 if wanted <= found.keys():
                     break

@@ -93,3 +93,9 @@ def saved(folder, name, data):
 def git(folder, *words):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     subprocess.run(["git", "-C", folder, *identity, *words], check=True, capture_output=True)
+
+
+def committed(folder, files):
+    for words in (["init"], ["add", "."], ["commit", "-m", "first"]):
+        git(write(folder, files), *words)
+    return folder

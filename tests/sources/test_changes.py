@@ -1,16 +1,19 @@
 """An input that changes after it was found stops the reading, and is not blamed for bad data."""
 
 import os
+from unittest import mock
 
 import fsspec
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.memory import MemoryFile
 
 import datakit
 from datakit.errors import DatakitError, InputChanged
 from datakit.runtime.run import temporary_run
 from datakit.sources.corpus import Corpus, SourcePortion
 from datakit.sources.settings import ReadingSettings, SourceSettings
+from datakit.storage import StorageError
 from tests.sources.reading import saved
 from tests.sources.test_formats import FORMATS, records_of
 
@@ -79,3 +82,19 @@ def test_the_same_command_then_ends_with_the_new_data_alone(tmp_path):
         datakit.clean(path, **options)
     datakit.clean(path, **options)
     assert pq.read_table(tmp_path / "out/train")["content"].to_pylist() == ["new text"] * 50
+
+
+@pytest.mark.parametrize(
+    "name", ["A.java", "a.jsonl", "a.jsonl.gz", "a.parquet", "stream.arrow", "a.zip", "a.csv", "a.tgz"]
+)
+@pytest.mark.parametrize("error", [OSError("Forbidden"), PermissionError("expired"), EOFError()], ids=repr)
+def test_a_store_s_error_is_never_taken_for_damage(run, monkeypatch, name, error):
+    memory = fsspec.filesystem("memory")
+    memory.pipe(f"/failing/{name}", data(name, OLD))
+    corpus = Corpus(["memory://failing"], SourceSettings(), ReadingSettings(on_error="skip"), "out")
+    monkeypatch.setattr(MemoryFile, "read", mock.Mock(side_effect=error))
+    try:
+        with pytest.raises(StorageError, match=name):
+            list(corpus.portions(run)[0].read())
+    finally:
+        memory.rm("/failing", recursive=True)

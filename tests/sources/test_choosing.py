@@ -95,3 +95,27 @@ def test_gitattributes_agree_with_git(tmp_path):
                 command = ["git", "-C", tmp_path, "check-attr", f"linguist-{name}", row["path"]]
                 said = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]
                 assert row[f"linguist_{name}"] == meanings[said], row["path"]
+
+
+def test_exclude_takes_the_names_that_are_printed(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, dict.fromkeys(["one/a.py", "one/b.py", "two/a.py"], "x")))
+    with zipfile.ZipFile("c.zip", "w") as archive:
+        archive.writestr("a.py", "x")
+    sources = ["one", "two", "c.zip"]
+    names = column("source", *sources)
+    for name in names:
+        assert column("source", *sources, exclude=(name,)) == [other for other in names if other != name]
+    assert column("source", "one", "two", exclude=("*.py", "!two/a.py")) == ["two/a.py"]
+    assert column("source", "one", exclude=("one/a.py",)) == ["b.py"]
+    datakit.clean("one", "two", out="clean", dedup="none", filters="none", workers=1)
+    assert column("reason", "clean", exclude=("one/a.py",)) == ["excluded", None, None]
+    assert column("reason", saved(tmp_path, "a.jsonl", jsonl("a", "b")), exclude=("a.jsonl:2",)) == [None, "excluded"]
+
+
+@pytest.mark.parametrize("command", [datakit.clean, datakit.tokenize])
+@pytest.mark.parametrize(("fraction", "split"), [(0.0001, "validation"), (0.9999, "train")])
+def test_neither_split_may_come_out_empty(tmp_path, command, fraction, split):
+    source = saved(tmp_path, "a.jsonl", jsonl("one text", "another text"))
+    with pytest.raises(DatakitError, match=f"--valid-fraction {fraction} leaves the split {split} empty"):
+        command(source, valid_fraction=fraction, filters="none", out=tmp_path / "out", workers=1)
+    assert not (tmp_path / "out").exists()

@@ -37,6 +37,7 @@ FILES = {
 REPOSITORIES = {
     "acme/code": {MAIN: FILES, OLD: FILES | {"go/0.parquet": parquet(records_of(["old go"]))}},
     "acme/parrot": {MAIN: {"file-1.json.gz": gzip.compress(jsonl({"content": "packed"}).encode())}},
+    "acme/stack": {MAIN: {"data/0.jsonl": jsonl({"files": [{"content": "x", "file_path": "a.py"}]}).encode()}},
     "acme/scripted": {MAIN: {"scripted.py": b"import datasets\nraise SystemExit", "a.jsonl": b'{"text": "plain"}'}},
 }
 
@@ -113,6 +114,8 @@ saved.save_to_disk("saved", num_shards={"train": 2, "other": 1})
 datasets.load_from_disk("saved").map(lambda row: {"text": "cache"})
 print(json.dumps({
     "streamed": [read("acme/code", subset="java", streaming=True), cached()],
+    "limited": [read("acme/code", subset="java", limit=1), cached()],
+    "repositories": read("acme/stack"),
     "fetched": [read("acme/code", subset="java"), cached()],
     "split": read("acme/code", subset="java", split=("valid",)),
     "revision": read("acme/code", subset="go", revision="v1"),
@@ -162,6 +165,8 @@ OTHER = [["other", "other/data-00000-of-00001.arrow:1", "a"], ["other", "other/d
     ("case", "expected"),
     {
         "streamed": [JAVA, 0],
+        "limited": [JAVA[:1], 0],
+        "repositories": [["train", "data/0.jsonl:1:1/a.py", "x"]],
         "fetched": [JAVA, 2],
         "split": JAVA[2:],
         "revision": [["train", "go/0.parquet:1", "old go"]],

@@ -288,3 +288,8 @@ def test_text_by_line_and_paragraph(tmp_path, save):
 def test_lines_of_a_folder_with_binary_and_foreign_files(tmp_path):
     write(tmp_path, {"a.txt": "a\0\nb", "b.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "c.txt": b"\xe9\nc"})
     assert outcomes(tmp_path, text_by="line") == ["a\0", "b", "<binary>", "<unknown_encoding>", "c"]
+
+
+def test_a_table_without_a_header_is_told_to_get_one(tmp_path):
+    with pytest.raises(DatakitError, match="no header, add one"):
+        documents(saved(tmp_path, "a.tsv", "s01\t1\tThe kettle boiled.\ns02\t0\tRain fell.\n"))

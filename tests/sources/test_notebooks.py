@@ -41,3 +41,56 @@ def test_a_broken_notebook_is_dropped_and_an_unselected_one_is_named(tmp_path):
 def test_verify_rebuilds_the_script(tmp_path):
     datakit.infill(saved(tmp_path, "a.ipynb", NOTEBOOK), out=tmp_path / "out", workers=1)
     assert datakit.verify(tmp_path / "out", source=True)["documents"] == 1
+
+
+def script(tmp_path, *cells, **more):
+    cells = [{"cell_type": "code", "source": cell} for cell in cells]
+    return outcomes(saved(tmp_path, "a.ipynb", json.dumps({"cells": cells} | more)))[0]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'label = ("%d crates"\n         %count)',
+        "same = (a\n        != b)",
+        "rest = total \\\n    %size",
+        'text = """\n%matplotlib\n!important "quoted"\n"""',
+        "text = '''it's (\n!x'''",
+        "opening = '('  # (\nrest = a %b\nis_odd = a != b",
+        "ready = done  # Really?",
+    ],
+)
+def test_python_is_never_changed(tmp_path, code):
+    compile(code, "cell", "exec")
+    assert script(tmp_path, f"!echo 'open (\n{code}\n%time f()") == f"# !echo 'open (\n{code}\n# %time f()\n"
+
+
+@pytest.mark.parametrize(
+    "magic",
+    [
+        "!pip install a \\\n    b",
+        "! ls",
+        "!{tool} -v",
+        "!!ls",
+        "%R x",
+        "files = !ls",
+        "a, b = %time f()",
+        "f?",
+        "??os.path",
+    ],
+)
+def test_whatever_only_ipython_understands_is_a_comment(tmp_path, magic):
+    lines = script(tmp_path, f"{magic}\ntotal = 1").splitlines()
+    assert [line for line in lines if not line.lstrip().startswith("#")] == ["total = 1"]
+
+
+def test_the_lines_of_version_2_have_no_ends_of_their_own(tmp_path):
+    assert (
+        script(tmp_path, ["a = 1", "b = 2"], nbformat=2) == script(tmp_path, ["a = 1\n", "b = 2"]) == "a = 1\nb = 2\n"
+    )
+
+
+@pytest.mark.parametrize("language", ["Jupyter Notebook", "Python", "JSON", None])
+def test_a_table_s_notebook_is_known_by_its_path_whatever_its_language(tmp_path, language):
+    row = {"content": NOTEBOOK, "path": "a.ipynb", "language": language}
+    assert outcomes(saved(tmp_path, "a.jsonl", jsonl(row))) == [SCRIPT]

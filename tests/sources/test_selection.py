@@ -1,6 +1,8 @@
 """No file is left out or taken in without a word."""
 
+import gzip
 import os
+import shutil
 import subprocess
 
 import fsspec
@@ -8,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.sources.reading import column, git, jsonl, noted, outcomes, write
+from datakit.errors import DatakitError
+from tests.sources.reading import column, git, jsonl, noted, outcomes, saved, write
 
 ROW = jsonl({"text": "a"})
 
@@ -102,3 +105,65 @@ def test_only_the_folder_of_a_language_is_fetched():
         assert "all are read" in noted("memory://stack", lang=("go",))
     finally:
         memory.rm("/stack", recursive=True)
+
+
+def test_autosaved_copies_are_not_read_from_a_folder_an_archive_or_a_table(tmp_path):
+    copies = [".ipynb_checkpoints/a-checkpoint.ipynb", ".history/a_2024.py", "src/a.py~", "src/#a.py#", "src/.#a.py"]
+    copies += ["src/.a.py.swp", "a.py.orig", "a.py.bak", "x/.Rproj.user/1/contents", "a.asv"]
+    real = ["#1.md", "history/a.py", "src/a.py", "src/save.py"]
+    folder = write(tmp_path / "repo", dict.fromkeys(copies + real, "x"))
+    archive = shutil.make_archive(tmp_path / "repo", "zip", folder)
+    assert column("path", folder) == column("path", archive) == real
+    rows = saved(tmp_path, "a.jsonl", jsonl(*({"text": "x", "path": path} for path in copies + real)))
+    assert outcomes(rows) == ["<autosaved>"] * len(copies) + ["x"] * len(real)
+
+
+@pytest.mark.parametrize(
+    ("log", "name"),
+    [("_delta_log/0.json", "Delta"), (".hoodie/1.commit", "Hudi"), ("metadata/00001-a.metadata.json", "Iceberg")],
+)
+def test_a_table_that_keeps_its_old_versions_is_refused_however_it_is_named(tmp_path, log, name):
+    lake = write(tmp_path / "lake/table", {log: "{}", "data/old.jsonl": ROW, "data/new.jsonl": ROW})
+    for sources in ([lake], [lake.parent], [lake / "data"], [lake / "*/*.jsonl"], sorted(lake.glob("data/*"))):
+        with pytest.raises(DatakitError, match=rf"lake/table/?: a table in the {name} format.*Export"):
+            outcomes(*sources)
+    assert outcomes(lake / "data/new.jsonl") == ["a"]
+    assert "A.java" in column("source", write(tmp_path, {"A.java": "x"}))
+
+
+WARC = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 1\r\n\r\nx\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "said"),
+    [("a.warc.wet.gz", gzip.compress(WARC), "WARC"), ("a.WARC", WARC, "WARC"), ("a.xlsx", b"PK\3\4", "Save it as CSV")],
+    ids=range(3),
+)
+def test_a_format_that_is_not_read_is_refused_by_name(tmp_path, name, data, said):
+    for source in (saved(tmp_path, name, data), tmp_path, tmp_path / "a.*"):
+        for text_by in ("file", "line"):
+            with pytest.raises(DatakitError, match=said):
+                outcomes(source, text_by=text_by)
+
+
+def test_a_web_archive_is_known_by_its_start(tmp_path):
+    with pytest.raises(DatakitError, match="WARC"):
+        outcomes(saved(tmp_path, "crawl", WARC))
+    assert "WARC" in column("detail", write(tmp_path, {"A.java": "x"}))[1]
+
+
+def test_repositories_of_one_name_stay_apart(tmp_path):
+    write(tmp_path, dict.fromkeys(["shop/api/a.py", "bank/api/a.py", "web/a.py"], "x"))
+    sources = [tmp_path / name for name in ("shop/api", "bank/api", "web")]
+    archives = [shutil.make_archive(source, "zip", source) for source in sources]
+    assert column("repository", *sources) == column("repository", *archives) == ["shop/api", "bank/api", "web"]
+
+
+@pytest.mark.timeout(60)
+def test_no_pattern_takes_exponential_time(tmp_path):
+    stars = "*a" * 12 + "*b"
+    name = "a" * 60 + ".java"
+    write(tmp_path, {".gitignore": stars, ".gitattributes": f"{stars} linguist-vendored", name: "x"})
+    assert column("source", tmp_path, lang=("java",), exclude=(stars,)) == [name]
+    with pytest.raises(DatakitError, match="no matching file"):
+        outcomes(tmp_path / stars)

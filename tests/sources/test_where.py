@@ -4,13 +4,14 @@ import csv
 import gzip
 import json
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import datakit
 from datakit.errors import DatakitError
-from tests.sources.reading import jsonl, noted, table, write
+from tests.sources.reading import committed, jsonl, noted, table, write
 
 ROWS = [
     {
@@ -105,10 +106,41 @@ def test_a_wrong_expression_says_why(tmp_path, name, where, message):
 
 
 @pytest.mark.slow
-def test_forked_workers_count_list_and_verify(tmp_path):
+def test_workers_count_list_and_verify(tmp_path):
     out = tmp_path / "out"
     manifest = datakit.infill(save(tmp_path, "a.parquet"), where=WHERE, out=out, workers=2, task_bytes=30_000)
     failed = [f"a.parquet:{number}" for number, row in enumerate(ROWS, 1) if not passes(row)]
     assert manifest["counts"]["documents"]["dropped"] == {"where": len(failed)}
     assert pq.read_table(out / "dropped.parquet")["source"].to_pylist() == failed
     assert datakit.verify(out, source=True)["documents"] == len(ROWS) - len(failed)
+
+
+def test_files_are_chosen_by_what_is_known_of_them(tmp_path):
+    files = {"a.py": "# SPDX-License-Identifier: MIT", "b.py": "x", "C.java": "// SPDX-License-Identifier: MIT"}
+    repo = write(committed(tmp_path / "repo", files), {"d.py": files["a.py"]})
+    rows = table(repo, where="license = 'MIT' AND commit IS NOT NULL AND language = 'python' AND repository = 'repo'")
+    assert [row["path"] for row in rows if not row["reason"]] == ["a.py"]
+    with pytest.raises(DatakitError, match=r'no column "licence".*Did you mean "license"'):
+        table(repo, where="licence = 'MIT'")
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "stars = 1 OR stars = 2 AND licence = 'MIT' OR NOT stars < 9 AND (licence = 'GPL' OR licence IS NULL)",
+        "stars BETWEEN 2 AND 4 AND licence IN ('MIT', ' OR ') OR stars = 9 -- or not",
+        "CASE WHEN stars > 5 OR stars < 2 THEN licence = 'MIT' ELSE stars = 3 AND true END OR stars = 4",
+    ],
+)
+def test_regrouping_a_condition_keeps_its_meaning(tmp_path, where):
+    expected = pl.DataFrame(ROWS).filter(pl.sql_expr(where))["content"]
+    assert kept(table(save(tmp_path, "one.parquet"), where=where)) == sorted(expected)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    ("term", "joint"), [("stars = {}", " OR "), ("NOT stars <> {}", " or "), ("stars <> -{}", " AND ")]
+)
+def test_a_condition_of_thousands_of_terms(tmp_path, term, joint):
+    where = f"stars >= 5 AND ({joint.join(term.format(number) for number in range(5, 3000))}) AND licence = 'MIT'"
+    assert kept(table(save(tmp_path, "one.parquet"), where=where)) == sorted(r["content"] for r in ROWS if passes(r))

@@ -5,6 +5,7 @@ and takes the commas, semicolons and spaces of source code for separators.
 """
 
 import csv
+import functools
 import io
 import re
 import sys
@@ -102,7 +103,7 @@ def _lines(file: io.TextIOWrapper, held: list[str], settings: SourceSettings) ->
     """The file's lines, each added to `held`. It passes over a record that is too large, and raises BadDocument."""
     limit = settings.max_record_bytes
     size = 0
-    for text in iter(lambda: file.readline(limit), ""):
+    for text in iter(functools.partial(file.readline, limit), ""):
         size = size + len(text) if held else len(text)
         held.append(text)
         if size < limit:
@@ -136,12 +137,14 @@ def _problem(cells: list[str], lines: list[str], header: _CsvHeader, settings: S
 
 def _look_like_rows(lines: list[str], header: _CsvHeader) -> bool:
     """Two stray quotes make one sound record of several rows. Only the look of its lines gives that away."""
-    rows = [line.rstrip("\r\n").split(header.separator) for line in lines if line.strip()]
-    if len(rows) < 2 or any(len(row) != len(header.names) for row in rows):
+    if any(line.count(header.separator) != len(header.names) - 1 for line in lines if line.strip()):
         return False
+    rows = [line.rstrip("\r\n").split(header.separator) for line in lines if line.strip()]
     # One column must hold only ids or labels. Between two columns, a comma is often there by chance.
     token = r"\d+" if header.separator == "," and len(header.names) == 2 else r"\w[\w.-]{0,40}"
-    return any(all(re.fullmatch(token, cell) for cell in column) for column in zip(*rows, strict=True))
+    return len(rows) > 1 and any(
+        all(re.fullmatch(token, cell) for cell in column) for column in zip(*rows, strict=True)
+    )
 
 
 def _find_header(input: Input, settings: SourceSettings) -> _CsvHeader:

@@ -56,7 +56,9 @@ def scan(input: Input, settings: SourceSettings, byte_range: range) -> Iterator[
 def read(input: Input, extent: Extent, settings: SourceSettings) -> Iterator[pa.RecordBatch]:
     roles = _roles(input, settings)
     limit = _LARGEST_REPOSITORY if roles.files else settings.max_record_bytes
-    return _batches(input, _by_line(streams.extent_chunks(input, extent), extent.rows_before, limit), roles, settings)
+    return _batches(
+        input, streams.lines(streams.extent_chunks(input, extent), extent.rows_before, limit), roles, settings
+    )
 
 
 @functools.lru_cache(maxsize=1)
@@ -94,14 +96,13 @@ def _parsed(
             except (ValueError, RecursionError):
                 pass
             else:
-                labels = (
-                    row.path or None,
-                    row.repository or None,
-                    row.language or None,
-                    row.commit,
-                    row.license or None,
+                content = row.text.encode()
+                path = row.path or None
+                document = SourceDocument(
+                    number, content, path, row.repository or None, row.language or None, row.commit
                 )
-                yield number, line, SourceDocument(number, row.text.encode(), *labels)
+                document.license = row.license or None
+                yield number, line, document
                 continue
         try:
             for record in _parse(data, settings):
@@ -156,14 +157,10 @@ def _split(input: Input, settings: SourceSettings) -> _Unparsed:
     has_files = _HAS_FILES.search(head) and not settings.chat
     limit = _LARGEST_REPOSITORY if has_files else settings.max_record_bytes
     if _is_lines(head, settings):
-        return _by_line(streams.chunks(input), 0, limit)
+        return streams.lines(streams.chunks(input), 0, limit)
     # The brackets around a record: none, an array's, or also those of an object that holds the array.
     depth = 2 if _is_wrapped(head, settings) else int(head.lstrip().startswith(b"["))
     return _by_brackets(streams.chunks(input), depth, limit)
-
-
-def _by_line(stream: Iterable[bytes], lines_before: int, limit: int) -> _Unparsed:
-    return ((number, number, line) for number, line in streams.lines(stream, lines_before, limit))
 
 
 def _is_wrapped(head: bytes, settings: SourceSettings) -> bool:

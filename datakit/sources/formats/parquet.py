@@ -148,7 +148,7 @@ def _read_groups(
     size = 0
     read_rows = _safe_rows(input, file, groups.start, leaves)
     for batch in file.reader.iter_batches(read_rows, groups, leaves, use_threads=False):
-        if held and size + batch.get_total_buffer_size() > BATCH_BYTES:
+        if held and (size + batch.get_total_buffer_size() > BATCH_BYTES or len(held) * read_rows >= _MOST_ROWS):
             yield held[0] if len(held) == 1 else pa.concat_batches(held)
             held = []
             size = 0

@@ -58,7 +58,7 @@ def _documents(
     limit = settings.max_document_bytes
     fallback = streams.declared_encoding(streams.head(input)) or settings.fallback_encoding
     lines = streams.lines(stream, lines_before, limit + len(b"\r\n"))
-    texts: _Texts = ((number, line and line.removesuffix(b"\n").removesuffix(b"\r")) for number, line in lines)
+    texts: _Texts = ((number, line and line.removesuffix(b"\n").removesuffix(b"\r")) for number, _, line in lines)
     labels = (input.path, input.repository, None, input.commit, input.license)
     try:
         for number, data in _paragraphs(texts, limit) if settings.text_by == "paragraph" else texts:

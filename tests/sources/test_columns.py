@@ -1,11 +1,15 @@
 """Other columns travel with the text, with one type for the whole run."""
 
+import json
+
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 import datakit
 from datakit.documents import SCHEMA
-from tests.sources.reading import jsonl, saved, table, write
+from datakit.errors import DatakitError
+from tests.sources.reading import jsonl, outcomes, saved, table, write
 
 
 def others(*sources, **options):
@@ -54,3 +58,34 @@ def test_documents_keep_their_names_through_clean(tmp_path):
     both = table(tmp_path / "one-clean", tmp_path / "two-clean")
     assert [row["source"] for row in both] == ["one-clean/src/A.java", "two-clean/src/A.java"]
     assert others(tmp_path / "one-clean") == {}
+
+
+def test_keys_that_vary_by_row_do_not_each_become_a_column(tmp_path):
+    records = [{"text": "a", "stars": n, f"top{n}": n, "meta": {f"key{n}": n}} for n in range(1000)]
+    found = others(saved(tmp_path, "a.jsonl", jsonl(*records)))
+    assert {name: values[7] for name, values in found.items()} == {
+        "stars": 7,
+        "meta": '{"key7": 7}',
+        "other_keys": '{"top7": 7}',
+    }
+
+
+def test_too_many_columns_are_refused(tmp_path):
+    records = [{"text": "a"}] * 100 + [{"text": "a", f"late{n}": n} for n in range(3000)]
+    with pytest.raises(DatakitError, match="more than 2,000 columns"):
+        others(saved(tmp_path, "a.jsonl", jsonl(*records)))
+
+
+def test_a_column_that_is_too_deep_for_parquet_is_kept_as_json(tmp_path):
+    deep = '{"a": [' * 70 + "1" + "]}" * 70
+    assert others(saved(tmp_path, "a.jsonl", f'{{"text": "x", "meta": {deep}}}')) == {"meta": [deep]}
+
+
+def test_values_of_arrow_s_json_type_are_decoded(tmp_path):
+    content = pa.array([json.dumps('He said "no".'), json.dumps("Yes.")], pa.json_())
+    turns = pa.StructArray.from_arrays([pa.array(["user", "assistant"]), content], ["role", "content"])
+    pq.write_table(pa.table({"messages": pa.ListArray.from_arrays([0, 2], turns)}), tmp_path / "chat.parquet")
+    pq.write_table(pa.table({"text": content}), tmp_path / "text.parquet")
+    [chat] = outcomes(tmp_path / "chat.parquet", chat=True)
+    texts = [message["content"] for message in json.loads(chat)["messages"]]
+    assert texts == outcomes(tmp_path / "text.parquet") == ['He said "no".', "Yes."]
