@@ -1,1 +1,1 @@
-"""Do the examples make a better completion model? `python -m benchmarks.quality` fine-tunes and scores."""
+"""Does `adapt` improve a model that already infills? See `python -m benchmarks.quality --help`."""

@@ -1,7 +1,14 @@
-"""The two repositories: settings are chosen on Python's standard library, and reported on the OpenJDK."""
+"""The code of the quality benchmark. No file is in two of its three parts.
+
+- The stand-in learns to infill on the JDK and on Python's standard library.
+- The arms are compared on one module of the JDK, which the stand-in does not see.
+- `adapt` is tested on three repositories. They were named here before any model was run on them, and no setting may be
+  chosen by their results.
+"""
 
 import random
 import re
+import subprocess
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,41 +18,48 @@ import pyarrow.parquet as pq
 
 from benchmarks.corpora import Corpora
 
-# The top folders that no model trains on.
-HELD_OUT = {
-    "jdk": ("java.net.http", "java.sql", "jdk.jlink", "jdk.jshell"),
-    "python": ("asyncio", "concurrent", "email", "http", "importlib", "logging", "multiprocessing", "urllib", "xml"),
+TUNING_MODULE = "jdk.jfr"
+TEST_REPOSITORIES = {
+    "axios/axios": "23a25af0688d1db2c396deb09229d2271cc24f6c",
+    "encode/django-rest-framework": "751a19fe1b237beca9af7d587fce55d3e09d3741",
+    "redis/redis": "4f8cdc2a1ea53e42955af758aabffee67cb455dd",
 }
 
-_TRAINING_BYTES = 12_000_000
+_FILES_OF_EACH_LANGUAGE = 600
 _LARGEST_FILE = 64_000  # Larger ones are mostly generated tables.
-_LICENCE = re.compile(r"\A(\s*/\*(?!\*).*?\*/)+\s*", re.DOTALL)  # Every file has it, so it would be learnt by heart.
+_LICENSE = re.compile(r"\A(\s*/\*(?!\*).*?\*/)+\s*", re.DOTALL)  # Every file of the JDK starts with one.
 _NOT_LIBRARY = {"site-packages", "test", "tests", "idle_test", "encodings", "lib2to3", "pydoc_data"}
 
 
-def write_corpus(name: str, work: Path, downloads: Path) -> None:
-    """`train.parquet` gets random files from outside the held-out folders, and `held-out.parquet` those inside."""
-    files = list(Corpora(downloads, None).documents() if name == "jdk" else _standard_library())
-    random.Random(0).shuffle(files)
-    tables: dict[str, list[dict[str, str]]] = {"held-out": [], "train": []}
-    room = _TRAINING_BYTES
-    for path, whole in files:
-        text = _LICENCE.sub("", whole)
-        if not 0 < len(text) <= _LARGEST_FILE:
-            continue
-        row = {"repository": name, "path": path, "content": text}
-        if path.partition("/")[0] in HELD_OUT[name]:
-            tables["held-out"].append(row)
-        elif room > 0:
-            tables["train"].append(row)
-            room -= len(text)
-    for table, rows in tables.items():
-        pq.write_table(pa.Table.from_pylist(rows), work / f"{table}.parquet", row_group_size=1000)
+def jdk_folder(given: Path | None) -> Path:
+    return Corpora(Path("build/bench/corpora").resolve(), given).folder()
 
 
-def _standard_library() -> Iterator[tuple[str, str]]:
-    root = Path(sysconfig.get_path("stdlib"))
-    for file in sorted(root.rglob("*.py")):
-        path = file.relative_to(root)
-        if _NOT_LIBRARY.isdisjoint(path.parts):
-            yield str(path), file.read_text(encoding="utf-8")
+def write_other_code(jdk: Path, table: Path) -> None:
+    """As many random Java files as Python files."""
+    stdlib = Path(sysconfig.get_path("stdlib"))
+    rows = [*_sample("jdk", jdk, "*.java", {TUNING_MODULE}), *_sample("python", stdlib, "*.py", _NOT_LIBRARY)]
+    unfinished = table.with_suffix(".tmp")
+    pq.write_table(pa.Table.from_pylist(rows), unfinished)
+    unfinished.rename(table)
+
+
+def _sample(repository: str, root: Path, pattern: str, left_out: set[str]) -> Iterator[dict[str, str]]:
+    paths = [file.relative_to(root) for file in root.rglob(pattern) if file.stat().st_size <= _LARGEST_FILE]
+    paths = sorted(path for path in paths if left_out.isdisjoint(path.parts))
+    for path in sorted(random.Random(0).sample(paths, min(len(paths), _FILES_OF_EACH_LANGUAGE))):
+        text = _LICENSE.sub("", (root / path).read_text(errors="replace"))
+        yield {"repository": repository, "path": str(path), "content": text}
+
+
+def check_out(repository: str, folder: Path, clones: Path | None) -> None:
+    """From GitHub, or from a clone of the same name in `clones`."""
+    if folder.exists():
+        return
+    origin = clones.resolve() / folder.name if clones else f"https://github.com/{repository}"
+    unfinished = folder.with_name(f"{folder.name}.tmp")
+    unfinished.mkdir(parents=True, exist_ok=True)
+    commit = TEST_REPOSITORIES[repository]
+    for words in (["init", "-q"], ["fetch", "-q", "--depth=1", str(origin), commit], ["checkout", "-qf", commit]):
+        subprocess.run(["git", *words], cwd=unfinished, check=True)
+    unfinished.rename(folder)
