@@ -50,8 +50,8 @@ def eval(
     """
     import msgspec
 
+    from datakit.evaluation.scores import score_tables
     from datakit.evaluation.scoring import evaluate
-    from datakit.evaluation.tables import score_tables
 
     if predictions is not None:
         predictions = storage.normalize(predictions)

@@ -1,1 +1,1 @@
-"""From a repository to a completion model: `datakit adapt`. It only composes the other commands."""
+"""`datakit adapt`: from a repository to a completion model. It runs the other commands in order."""

@@ -1,18 +1,24 @@
 """`adapt`: a repository and a base model in, a completion model and a report on it out."""
 
+import contextlib
+import logging
 import os
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from datakit import storage
-from datakit.adapting.advice import advising
-from datakit.adapting.folder import AdaptFolder, Record, as_saved
-from datakit.adapting.request import Request, read_request
-from datakit.commands.settings import CleanCommand
-from datakit.errors import DatakitError, UsageError, require
-from datakit.settings import build
-from datakit.sources import notes
+from datakit.adapting.folder import AdaptFolder, AdaptRecord, as_saved
+from datakit.adapting.settings import read_flags
+from datakit.errors import UsageError, require
 from datakit.sources.arguments import Paths, source_list
-from datakit.sources.discovery import discover
+from datakit.trainers.run_folder import remove_run
+
+if TYPE_CHECKING:
+    from datakit.adapting.stages import Stages
+
+log = logging.getLogger("datakit")
 
 _NEEDED = ("torch", "transformers", "accelerate", "peft", "rapidfuzz")
 
@@ -23,49 +29,56 @@ def adapt(*sources: Paths, **settings: Any) -> dict[str, Any]:
     The keywords are the flags of `datakit adapt`: `datakit.adapt("src", model="Qwen/Qwen2.5-Coder-1.5B", out="run")`.
     The same call goes on with a run that was stopped.
     """
-    request = read_request(settings)
+    flags = read_flags(settings)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError("adapt trains on one device. Start it without a launcher, or run the ddp trainer yourself.")
     given = source_list(sources) or ["."]
     paths = [source for source in given if isinstance(source, str)]
-    folder = AdaptFolder(request.out)
-    folder.check_outside([*paths, request.model])
-
-    places = [os.path.abspath(path) if os.path.exists(path) else path for path in paths]
-    new = Record(as_saved({"the sources": ascii(places), **request.data_settings()}))
-    earlier = _record_to_go_on_with(folder, request, new)
-    # People go on editing while a model trains. That must not cost them a run that was stopped.
-    keeps_code = bool(earlier and not earlier.scored and folder.has_checkpoint and len(paths) == len(given))
-    if paths and not earlier:
-        with advising("clean"), notes.collecting():  # `clean` will say the notes.
-            discover(paths, build(CleanCommand, request.clean).source, folder.path)
-
+    folder = AdaptFolder(flags.out)
+    folder.check_outside([*paths, flags.model])
+    folder.check()
     for module in _NEEDED:
         require(module, "ddp,eval")
     from datakit.adapting.stages import Stages
 
-    stages = Stages(request, folder)
-    stages.announce()
-    with folder.locked():
-        if not earlier:
-            folder.remove_stages()
-            folder.save(new)
-        stages.run(given, earlier or new, keeps_code)
-        return dict(storage.read_json(folder.report))
+    stages = Stages(flags, given)
+    places = [os.path.abspath(path) if os.path.exists(path) else path for path in paths]
+    new = AdaptRecord(as_saved({"the sources": ascii(places), **flags.data_settings()}))
+    try:
+        with folder.locked():
+            earlier = folder.record()
+            goes_on = earlier is not None and folder.has_training and not flags.overwrite
+            if earlier and goes_on:
+                folder.check_same_data(earlier, new)
+            stages.announce()
+            if not goes_on:
+                _start_afresh(folder, new, stages)
+            return dict(msgspec.to_builtins(stages.run(folder)))
+    except OSError as error:
+        raise storage.explain(folder.path, error) from None
 
 
-def _record_to_go_on_with(folder: AdaptFolder, request: Request, new: Record) -> Record | None:
-    """None to start afresh. Without --overwrite, that is only done where no training would be lost."""
-    earlier = folder.read_record()
-    if earlier is None or request.overwrite:
-        return None
-    changed = [name for name in new.data | earlier.data if earlier.data.get(name) != new.data.get(name)]
-    if not changed:
-        return earlier
-    if not folder.has_checkpoint and not os.path.exists(folder.final):
-        return None
-    name = changed[0]
-    raise DatakitError(
-        f"{folder.path}: was made with {name} {earlier.data.get(name, 'unset')}, not {new.data.get(name, 'unset')}. "
-        "Add --overwrite to replace it, or choose another --out."
-    )
+def _start_afresh(folder: AdaptFolder, record: AdaptRecord, stages: "Stages") -> None:
+    """An earlier model is removed only after the new run has made its data and taken a step in a scratch folder."""
+    stages.check_time()
+    if folder.has_training:
+        log.info(f"Trying the new run for one step, before the model in {folder.path} is replaced.")
+        folder.clear_staging()
+        with _without_messages():
+            stages.rehearse(AdaptFolder(folder.staging))
+        folder.clear_staging()
+    if folder.record():
+        folder.remove_report()
+        remove_run(folder.path)
+    folder.start(record)
+
+
+@contextlib.contextmanager
+def _without_messages() -> Iterator[None]:
+    """The real run will repeat them."""
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(earlier)

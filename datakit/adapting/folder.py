@@ -1,26 +1,23 @@
-"""OUT: a trainer's folder, with the data and the report beside the model, and a record of what is done."""
+"""adapt's --out: a trainer's folder, with the data and the report beside the model, and a record of what is done."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from datakit import storage
+from datakit.adapting.report import Report
 from datakit.errors import DatakitError, UsageError
-from datakit.runtime.ownership import CLUTTER, refuse_a_file
-from datakit.trainers.core import checkpoints
-from datakit.trainers.core.folder import lock_folder
+from datakit.evaluation.scores import Answer
+from datakit.runtime.folders import Folder
+from datakit.trainers import checkpoint
 
-_RECORD = "adapt.json"
-_LOCK = ".adapt.lock"
-_IGNORE = ".gitignore"
-_CLUTTER = (*CLUTTER, _LOCK)
-_OF_THE_TRAINER = ("final", "adapter", "checkpoints", "tensorboard", "metrics.jsonl", "train.log", "run.json", ".lock")
+_PREDICTIONS = "predictions.jsonl"
+_PAGE = "report.html"
+_REPORT = "report.json"
 
 
-class Record(msgspec.Struct):
+class AdaptRecord(msgspec.Struct):
     """The settings with which the data is made, and those with which each later stage was finished."""
 
     data: dict[str, Any]
@@ -29,68 +26,71 @@ class Record(msgspec.Struct):
 
 
 def as_saved(settings: dict[str, Any]) -> dict[str, Any]:
-    """As a record that is read again holds them, with lists for tuples."""
+    """The settings as they are read back from a record, with lists for tuples."""
     return dict(msgspec.json.decode(msgspec.json.encode(settings)))
 
 
-class AdaptFolder:
+class AdaptFolder(Folder[AdaptRecord]):
+    """Its marker lists only the report's files. `clean`, `infill` and the trainer each keep track of their own."""
+
     def __init__(self, path: str) -> None:
-        self.path = path
+        super().__init__(path, "adapt.json", AdaptRecord)
         self.clean = os.path.join(path, "clean")
         self.data = os.path.join(path, "data")
         self.final = os.path.join(path, "final")
         self.metrics = os.path.join(path, "metrics.jsonl")
-        self.predictions = os.path.join(path, "predictions.jsonl")
-        self.report = os.path.join(path, "report.json")
-        self.page = os.path.join(path, "report.html")
-        self.export = os.path.join(path, "gguf")  # Only named in the next commands.
-        self._record = os.path.join(path, _RECORD)
+        self.page = os.path.join(path, _PAGE)
+        self.export = os.path.join(path, "gguf")  # Only named in the commands that serve the model.
 
     @property
     def has_checkpoint(self) -> bool:
-        return checkpoints.latest(self.path) is not None
+        return checkpoint.latest(self.path) is not None
+
+    @property
+    def has_model(self) -> bool:
+        return os.path.isfile(os.path.join(self.final, "config.json"))
+
+    @property
+    def has_training(self) -> bool:
+        return self.has_checkpoint or self.has_model
 
     def check_outside(self, inputs: list[str]) -> None:
-        """Starting afresh would remove an input that lies in here."""
+        """Starting afresh could remove an input that lies in here."""
         own = os.path.realpath(self.path)
         for path in filter(os.path.exists, map(os.path.expanduser, inputs)):
             if os.path.commonpath([own, os.path.realpath(path)]) == own:
                 raise UsageError(f"--out {self.path} holds the input {path}. Choose another --out.")
 
-    def read_record(self) -> Record | None:
-        """None for a new or empty folder. Refuses one with someone else's files."""
-        refuse_a_file(self.path)
-        names = [name for name in storage.list_names(self.path) if not name.endswith(storage.TEMPORARY)]
-        foreign = [name for name in names if name not in _CLUTTER]
-        if not foreign:
+    def check_same_data(self, earlier: AdaptRecord, new: AdaptRecord) -> None:
+        for name in new.data | earlier.data:
+            if earlier.data.get(name) != new.data.get(name):
+                raise DatakitError(
+                    f"{self.path}: was made with {name} {earlier.data.get(name, 'unset')}, not "
+                    f"{new.data.get(name, 'unset')}. Add --overwrite to replace it, or choose another --out."
+                )
+
+    def start(self, record: AdaptRecord) -> None:
+        self.save(record)
+        # The folder often lies in the repository. Neither Git nor a later run should take its files for code.
+        ignore_file = os.path.join(self.path, ".gitignore")
+        if not os.path.exists(ignore_file):
+            storage.write_bytes(ignore_file, b"*\n")
+
+    def read_report(self) -> Report | None:
+        """None if one of its files is missing, or it is damaged."""
+        if not self.is_whole():
             return None
         try:
-            return msgspec.json.decode(storage.read_bytes(self._record), type=Record)
-        except (FileNotFoundError, IsADirectoryError, msgspec.DecodeError, UnicodeDecodeError):
-            raise DatakitError(
-                f"{self.path}: holds files, such as {foreign[0]}, and no sound {_RECORD} from `datakit adapt`. "
-                "Choose a new or empty --out."
-            ) from None
+            return msgspec.json.decode(storage.read_bytes(os.path.join(self.path, _REPORT)), type=Report)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return None
 
-    def save(self, record: Record) -> None:
-        storage.write_bytes(self._record, msgspec.json.encode(record))
-        # OUT often lies in the repository. Neither Git nor a later run should take the report for code.
-        storage.write_bytes(os.path.join(self.path, _IGNORE), b"*\n")
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            lock_folder(stack, self.path, _LOCK)
-            yield
+    def write_report(self, report: Report, page: str, answers: list[Answer], record: AdaptRecord) -> None:
+        with self.replacing(record, [_PREDICTIONS, _PAGE, _REPORT]) as staging:
+            storage.write_bytes(os.path.join(staging, _PREDICTIONS), msgspec.json.Encoder().encode_lines(answers))
+            storage.write_bytes(os.path.join(staging, _PAGE), page.encode())
+            storage.write_json(os.path.join(staging, _REPORT), msgspec.to_builtins(report))
 
     def remove_report(self) -> None:
-        for path in (self.report, self.page, self.predictions):
-            storage.remove(path)
-
-    def remove_stages(self) -> None:
-        """The last stage first, so that a kill leaves no result without what it was made from."""
-        self.remove_report()
-        for name in _OF_THE_TRAINER:
-            storage.remove(os.path.join(self.path, name))
-        storage.remove(self.data)
-        storage.remove(self.clean)
+        self.register(_PREDICTIONS, _PAGE, _REPORT)  # The marker of release 0.1 lists no files.
+        self.remove()

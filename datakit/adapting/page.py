@@ -5,12 +5,8 @@ from typing import NamedTuple
 
 import jinja2
 
-from datakit import storage
-from datakit.adapting.history import History, Point
-from datakit.adapting.report import Report, training_line
-from datakit.adapting.scoring import MEASURES
-from datakit.evaluation.scores import Answer, Difference
-from datakit.evaluation.tables import in_points
+from datakit.adapting.report import MEASURES, History, Point, Report, training_line
+from datakit.evaluation.scores import Answer, Difference, edit_similarity, in_points, is_exact_match
 from datakit.inspecting.page import templates
 
 # By whether the base and the adapted model are right.
@@ -31,17 +27,16 @@ _TICKS = 4
 _LEAST_EXTENT = 0.2  # Of the loss axis, so that a flat curve looks flat.
 
 
-class _Pair(NamedTuple):
+class _ShownMask(NamedTuple):
     before: str
     after: str
-    base: Answer
-    adapted: Answer
+    mask: Answer
 
 
 class _Outcome(NamedTuple):
     title: str
     masks: int
-    shown: list[_Pair]
+    shown: list[_ShownMask]
 
 
 class _Chart(NamedTuple):
@@ -55,19 +50,19 @@ class _Chart(NamedTuple):
     height: int = _HEIGHT
 
 
-def write_page(path: str, report: Report, base_answers: list[Answer], answers: list[Answer]) -> None:
+def render_page(report: Report, answers: list[Answer]) -> str:
     environment = templates()
     assert environment.loader
     environment.loader = jinja2.ChoiceLoader([jinja2.FileSystemLoader(Path(__file__).parent), environment.loader])
     environment.filters |= {"points": in_points, "interval": _interval}
-    page = environment.get_template("report.html").render(
+    environment.globals |= {"is_exact_match": is_exact_match, "edit_similarity": edit_similarity}
+    return environment.get_template("report.html").render(
         report=report,
         measures=MEASURES,
         training=training_line(report.training),
         chart=_chart(report.training),
-        outcomes=_outcomes(base_answers, answers),
+        outcomes=_outcomes(answers),
     )
-    storage.write_bytes(path, page.encode())
 
 
 def _interval(score: Difference) -> str:
@@ -76,20 +71,21 @@ def _interval(score: Difference) -> str:
     return f"{100 * score.low:.1f} to {100 * score.high:.1f}"
 
 
-def _outcomes(base_answers: list[Answer], answers: list[Answer]) -> list[_Outcome]:
+def _outcomes(answers: list[Answer]) -> list[_Outcome]:
     """The first few masks of each outcome, so that losses are as easy to see as gains."""
-    pairs = list(zip(base_answers, answers, strict=True))
-    outcomes = []
-    for rights, title in _OUTCOMES.items():
-        own = [(base, adapted) for base, adapted in pairs if (base.exact_match, adapted.exact_match) == rights]
-        outcomes.append(_Outcome(title, len(own), [_with_context(*pair) for pair in own[:_SHOWN_OF_OUTCOME]]))
-    return outcomes
+    groups: dict[tuple[bool, bool], list[Answer]] = {outcome: [] for outcome in _OUTCOMES}
+    for answer in answers:
+        groups[is_exact_match(answer.base_answer or "", answer.middle), answer.exact_match].append(answer)
+    return [
+        _Outcome(_OUTCOMES[outcome], len(own), [_with_context(answer) for answer in own[:_SHOWN_OF_OUTCOME]])
+        for outcome, own in groups.items()
+    ]
 
 
-def _with_context(base: Answer, adapted: Answer) -> _Pair:
-    before = "\n".join(adapted.prefix.split("\n")[-1 - _LINES_BEFORE :])[-_MOST_CHARACTERS:]
-    after = "\n".join(adapted.suffix.split("\n")[: 1 + _LINES_AFTER])[:_MOST_CHARACTERS]
-    return _Pair(before.replace("\r\n", "\n"), after.replace("\r\n", "\n").rstrip(), base, adapted)
+def _with_context(answer: Answer) -> _ShownMask:
+    before = "\n".join(answer.prefix.split("\n")[-1 - _LINES_BEFORE :])[-_MOST_CHARACTERS:]
+    after = "\n".join(answer.suffix.split("\n")[: 1 + _LINES_AFTER])[:_MOST_CHARACTERS]
+    return _ShownMask(before.replace("\r\n", "\n"), after.replace("\r\n", "\n").rstrip(), answer)
 
 
 def _chart(history: History) -> _Chart:

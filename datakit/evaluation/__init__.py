@@ -1,1 +1,1 @@
-"""Scoring a model's infilling: `datakit eval`."""
+"""`datakit eval`: how well a model fills in masked code."""

@@ -13,12 +13,13 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 import datakit
-from datakit.evaluation.comparing import paired_difference
+from datakit.evaluation.model import LoadedModel
+from datakit.evaluation.scores import mean_with_interval
 from datakit.evaluation.scoring import evaluate
-from datakit.infilling.formats import FORMATS
+from datakit.examples.formats import FORMATS
 from tests.evaluation.test_scoring import make_model
+from tests.examples.editor import support as editor
 from tests.inspecting.support import command, python_files, write_files, write_tokenizer
-from tests.kinds.editor import support as editor
 
 FILES = python_files(8)
 
@@ -35,11 +36,15 @@ def work(tmp_path_factory):
 def test_the_interval_is_that_of_a_bootstrap_over_files():
     rng = random.Random(0)
     by_file = [[rng.gauss(0, 0.1) + shift for _ in range(10)] for shift in (rng.gauss(0.2, 1) for _ in range(40))]
-    ours = paired_difference([gain for own in by_file for gain in own], [file for file in range(40) for _ in range(10)])
+    ours = mean_with_interval(
+        [gain for own in by_file for gain in own], [file for file in range(40) for _ in range(10)]
+    )
     means = [statistics.fmean(own) for own in by_file]
     theirs = scipy.stats.bootstrap([means], np.mean, method="percentile", rng=0).confidence_interval
     assert (ours.difference, ours.low, ours.high) == pytest.approx((statistics.fmean(means), *theirs), abs=0.03)
-    assert paired_difference([1, 0], ["a", "b"]).low is None
+    assert mean_with_interval([1, 0], ["a", "b"]).low is None
+    ties = mean_with_interval([0] * 8, range(8))
+    assert ties.low < -0.1 and ties.high > 0.1
 
 
 def test_both_models_get_the_same_masks_and_the_difference_is_paired(work, tmp_path):
@@ -58,6 +63,27 @@ def test_both_models_get_the_same_masks_and_the_difference_is_paired(work, tmp_p
     answers = [json.loads(line) for line in (tmp_path / "answers.jsonl").read_text().splitlines()]
     assert not any("\n" in each["answer"] + each["base_answer"] for each in answers if each["task"] == "cursor")
     assert "cursor in python" in command("eval", *words, "--tasks", "cursor")
+
+
+def test_when_the_time_ends_both_models_are_scored_on_the_same_first_masks(work):
+    flags = {"against": work / "base", "tasks": "cursor,line", "samples": 6, "batch_size": 4}
+    scores, answers = evaluate(work / "model", work / "source", max_time="0s", **flags)
+    for own in (scores, scores.against.base, scores.against):
+        assert {name: task.masks for name, task in own.tasks.items()} == {"cursor": 2, "line": 2}
+    _, unhurried = evaluate(work / "model", work / "source", **flags | {"samples": 2})
+    assert [(a.middle, a.answer, a.base_answer) for a in answers] == [
+        (a.middle, a.answer, a.base_answer) for a in unhurried
+    ]
+
+
+def test_without_token_healing_a_model_gets_the_whole_prefix(work):
+    model = AutoModelForCausalLM.from_pretrained(work / "base")
+    reference = Tokenizer.from_file(str(work / "base/tokenizer.json"))
+    for answer in evaluate(work / "base", work / "source", tasks="cursor", samples=5, token_healing=False)[1]:
+        prompt = reference.encode(answer.prefix).ids or [0]
+        middle = reference.encode(answer.middle).ids
+        loss = model(torch.tensor([prompt + middle]), labels=torch.tensor([[-100] * len(prompt) + middle])).loss
+        assert answer.loss == pytest.approx(loss.item(), abs=1e-4)
 
 
 def test_a_model_without_sentinels_goes_on_from_the_prefix(work):
@@ -148,13 +174,13 @@ def test_an_editor_model_is_asked_as_it_was_trained(work, tmp_path, monkeypatch)
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2048}))
     decode = Tokenizer.from_file(str(folder / "tokenizer.json")).decode
     prompts = []
-    generate = type(AutoModelForCausalLM.from_pretrained(folder)).generate
+    complete = LoadedModel.complete
 
-    def noting(model, ids, **options):
-        prompts.append(decode(ids[0].tolist(), False))
-        return generate(model, ids, **options)
+    def noting(model, queries, *others):
+        prompts.append(decode(queries[0].prompt, False))
+        return complete(model, queries, *others)
 
-    monkeypatch.setattr("transformers.LlamaForCausalLM.generate", noting)
+    monkeypatch.setattr(LoadedModel, "complete", noting)
     (answer,) = evaluate(folder, source, tasks="cursor", samples=1, max_new_tokens=60)[1]
     quoted, _, own = prompts[0].partition("<|fim_suffix|>")
     assert own == f"{answer.suffix}<|fim_prefix|>{answer.prefix}<|fim_middle|>"

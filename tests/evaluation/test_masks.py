@@ -9,12 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import datakit
-from datakit.commands.infill_prompt import Prompter
-from datakit.evaluation.askers import InfillAsker
-from datakit.evaluation.documents import Document, sample_documents
-from datakit.evaluation.masks import Lengths, draw_masks
+from datakit.evaluation.documents import SourceFile, sample_documents
+from datakit.evaluation.masks import Lengths, SpanDrawer, draw_masks, spans_in_turn
+from datakit.evaluation.prompts import InfillPrompting
 from datakit.evaluation.settings import EvalCommand
-from datakit.evaluation.spans import SpanDrawer, spans_in_turn
+from datakit.examples.prompts import Prompter
 from datakit.settings import parse
 from tests.inspecting.support import python_files, write_files, write_tokenizer
 
@@ -42,9 +41,10 @@ def prompter(tokenizer):
 
 
 def masks(prompter, texts, task, language=None, count=999, room=999):
-    drawers = [SpanDrawer(Document(i, str(i), None, language, text.encode())) for i, text in enumerate(texts)]
+    drawers = [SpanDrawer(SourceFile(i, str(i), None, language, text.encode())) for i, text in enumerate(texts)]
     lengths = Lengths(prompt=room, answer=999)
-    return draw_masks(spans_in_turn(drawers, task), count, [InfillAsker(prompter)], lengths).by_asker[0]
+    drawn, _ = draw_masks(task, spans_in_turn(drawers, task), count, [InfillPrompting(prompter, False)], lengths)
+    return [mask for (mask,) in drawn]
 
 
 def sample(sources, count, **keywords):
@@ -120,3 +120,11 @@ def test_a_cursor_mask_is_the_rest_of_a_line_of_code(prompter):
     assert {"return x * 2;", "int x) {"} <= {mask.middle for mask in found}
     for mask in found:
         assert mask.prefix + mask.middle + mask.suffix == text and mask.suffix.startswith("\r\n")
+
+
+def test_prose_is_masked_only_if_it_is_asked_for_or_there_is_no_code(tmp_path):
+    prose = {"README.md": "# A tool\n", "LICENSE": "Permission is granted.\n"}
+    mixed = write_files(tmp_path / "mixed", prose | {"a.py": "a = 1\n"})
+    assert [document.source for document in sample([mixed], 9)] == ["a.py"]
+    assert {document.source for document in sample([mixed], 9, lang="python,md")} == {"a.py", "README.md"}
+    assert {document.source for document in sample([write_files(tmp_path / "prose", prose)], 9)} == set(prose)

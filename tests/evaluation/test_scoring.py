@@ -1,8 +1,10 @@
 """`datakit eval` on real tiny models, against plain loops written out here."""
 
+import itertools
 import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 import datakit
 from datakit.evaluation.scoring import evaluate
-from datakit.infilling.formats import FORMATS
+from datakit.examples.formats import FORMATS
+from tests import tokenizers
 from tests.inspecting.support import command, python_files, write_files, write_tokenizer
 from tests.trainers import support
 
@@ -39,13 +42,10 @@ def work(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def memorised(work):
-    """A run of `ddp` on the files, which `datakit infill` has masked under many seeds."""
+    """A run of `ddp` on the files, which `datakit infill` has masked in many ways."""
     settings = {"tokenizer": work / "tokenizer", "engine": "tokenizers", "seq_len": 64, "workers": 1}
     settings |= {"rate": 1, "spm_rate": 0, "spans": "line=0.6,syntax=0.4"}
-    folders = [work / "examples" / str(seed) for seed in range(300)]
-    for seed, folder in enumerate(folders):
-        datakit.infill(work / "source", out=folder, seed=seed, **settings)
-    datakit.pack(folders, out=work / "packed", workers=1)
+    datakit.infill(work / "source", draws=300, pack=True, out=work / "packed", **settings)
     training = {"steps": 700, "global_batch_size": 12, "micro_batch_size": 12, "lr": 6e-3, "final_lr": 1e-4}
     training |= {"warmup_steps": 20, "weight_decay": 0, "beta2": 0.95, "tensorboard": False}
     support.train_here(data=work / "packed", model="tiny", from_scratch=True, out=work / "run", **training)
@@ -53,8 +53,9 @@ def memorised(work):
 
 
 @pytest.mark.slow
-def test_a_model_that_knows_the_files_scores_near_all(work, memorised):
-    scores = json.loads(command("eval", memorised, work / "source", "--seq-len", 128, "--json"))
+def test_a_model_that_knows_the_files_scores_near_all(work, memorised, tmp_path):
+    uploaded = shutil.copytree(memorised / "final", tmp_path / "uploaded")
+    scores = json.loads(command("eval", uploaded, work / "source", "--seq-len", 128, "--json"))
     assert scores["format"] == "starcoder" and list(scores["tasks"]) == ["line", "lines", "syntax"]
     for task in scores["tasks"].values():
         assert task["masks"] >= 9 and task["too_long"] == 0
@@ -73,6 +74,53 @@ def test_it_does_not_know_other_files(work, memorised, tmp_path):
     for answer in answers:
         ours, theirs = answer.answer.strip(), answer.middle.strip()
         assert answer.edit_similarity == pytest.approx(1 - distance(ours, theirs) / max(len(ours), len(theirs)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["", "final", "checkpoints/step-00000700", "against"])
+def test_what_a_model_was_trained_on_is_left_out_even_if_moved_or_edited(work, memorised, tmp_path, name):
+    changed = {"area.py": FILES["area.py"], "moved.py": FILES["names.py"], "wait.py": FILES["wait.py"] + "t = 1\n"}
+    source = write_files(tmp_path / "source", changed | {"README.md": "# Words\n"})
+    models = [work / "untrained", "--against", memorised] if name == "against" else [memorised / name]
+    assert "was trained on 3 documents" in command("eval", *models, source, status=1)
+    write_files(source, {"new.py": "r = 3\nprint(r)\n"})
+    text = command("eval", *models, source, "--tasks", "line", "--predictions", tmp_path / "answers.jsonl")
+    assert {json.loads(line)["source"] for line in (tmp_path / "answers.jsonl").read_text().splitlines()} == {"new.py"}
+    assert "3 left out because they were trained on" in text
+    assert "; 64 tokens" in text  # The length of its rows.
+
+
+def test_credentials_stay_out_of_the_predictions_unless_they_are_kept(work, tmp_path):
+    secret = "ghp_" + "a1B2" * 9
+    support.make_model(tmp_path / "model", vocab_size=500, max_position_embeddings=512)
+    source = write_files(tmp_path / "source", {"a.py": f"k = '{secret}'\nr = 2\n"})
+    words = ["eval", tmp_path / "model", source, "--tokenizer", work / "tokenizer", "--tasks", "line"]
+    words += ["--predictions", tmp_path / "answers.jsonl"]
+    for flags in ([], ["--keep-secrets"]):
+        command(*words, *flags)
+        assert (secret in (tmp_path / "answers.jsonl").read_text()) == bool(flags)
+
+
+@pytest.mark.parametrize("end", ["<|fim_pad|>", "<|file_sep|>"])
+def test_a_right_answer_may_end_with_a_token_that_is_not_marked_special(tmp_path, end):
+    """The model's weights are set so that the middle's sentinel is followed by "a", and that by the end token."""
+    folder = make_model(tmp_path / "model", Path(tokenizers.folder("qwen2")))
+    reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    reference.add_tokens([end])
+    reference.save(str(folder / "tokenizer.json"))
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.resize_token_embeddings(reference.get_vocab_size(), mean_resizing=False)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.fill_("norm" in name)
+        chain = [reference.token_to_id(token) for token in ("<|fim_middle|>", "a", end)]
+        for place, (before, after) in enumerate(itertools.pairwise(chain)):
+            model.get_input_embeddings().weight[before, place] = 1
+            model.lm_head.weight[after, place] = 1
+    model.save_pretrained(folder)
+    (tmp_path / "bench.jsonl").write_text('{"prompt": "x = ", "canonical_solution": "a", "suffix": "\\n"}\n')
+    (answer,) = evaluate(folder, benchmark=tmp_path / "bench.jsonl")[1]
+    assert (answer.answer, answer.exact_match, answer.stopped) == ("a", True, True)
 
 
 def distance(a, b):

@@ -18,10 +18,10 @@ import time
 from pathlib import Path
 
 from tests import tokenizers
+from tests.adapting.test_command import QUICK, write_model, write_repository
 from tests.outputs import jsonl
 from tests.runtime.launcher import launcher
 from tests.runtime.running import VARIANTS, Workload, differences, documents, snapshot
-from tests.trainers.adapting.test_command import QUICK, write_model, write_repository
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
 

@@ -5,23 +5,30 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from datakit import storage
 from datakit.errors import DatakitError, UsageError
-from datakit.exporting.gguf.commands import NAME
-from datakit.exporting.gguf.model import Model
+from datakit.examples.editor.requests import PREFIX_SENTINELS, serving_difference
+from datakit.examples.formats import three_sentinels
+from datakit.exporting.gguf.model import CONFIG, ServedModel, known_obstacles, planned_model
+from datakit.exporting.gguf.serving import NAME
 from datakit.exporting.settings import CHECKOUT_VARIABLE
-from datakit.infilling.requests import PREFIX_SENTINELS
-from datakit.infilling.templates import three_sentinels
-from datakit.shards.names import TOKENIZER_FILES
+from datakit.shards.output import TOKENIZER_FILES
+
+NOT_ASKED = (
+    "Only llama.cpp's converter knows whether it takes this architecture and this tokenizer. "
+    f"To ask it before training, set {CHECKOUT_VARIABLE} to a checkout of llama.cpp."
+)
 
 _SCRIPT = "convert_hf_to_gguf.py"
 _LAUNCHER = Path(__file__).with_name("launcher.py")
 _TOKENIZER_CONFIG = TOKENIZER_FILES[1]
 
 
-class Refusal(DatakitError):
+class ConverterRefusal(DatakitError):
     """The converter ran, and does not take this model."""
 
 
@@ -42,7 +49,31 @@ def find_checkout(named: str | None) -> Path:
     return checkout
 
 
-def convert(checkout: Path, model: Model, folder: Path, scratch: Path, vocab_only: bool = False) -> Path:
+def obstacles(model: str, format: str | None = None, llama_cpp: str | None = None) -> list[str]:
+    """Why a base model, trained on editor examples, could not be served by llama.cpp's /infill.
+
+    The converter is asked too, if a checkout is named.
+    """
+    planned = planned_model(model, format)
+    found = known_obstacles(planned)
+    difference = serving_difference(planned.format) if planned.format else None
+    if difference:
+        found.append(f"{difference} Leave out --format.")
+    if found or not named_checkout(llama_cpp):
+        return found
+    with tempfile.TemporaryDirectory(prefix="datakit-") as scratch:
+        folder = Path(scratch, "planned")
+        planned.tokenizer.save(str(folder))
+        rows = max(planned.config.get("vocab_size", 0), planned.tokenizer.vocab_size)
+        storage.write_json(str(folder / CONFIG), planned.config | {"vocab_size": rows})
+        try:
+            convert(find_checkout(llama_cpp), planned, folder, Path(scratch), vocab_only=True)
+        except ConverterRefusal as refusal:
+            return [str(refusal)]
+    return []
+
+
+def convert(checkout: Path, model: ServedModel, folder: Path, scratch: Path, vocab_only: bool = False) -> Path:
     """Convert the model's `folder`, and return the GGUF file, which is in `scratch`."""
     staged = scratch / "model"
     _stage(model, folder, staged)
@@ -65,7 +96,7 @@ def convert(checkout: Path, model: Model, folder: Path, scratch: Path, vocab_onl
     return result
 
 
-def _stage(model: Model, folder: Path, staged: Path) -> None:
+def _stage(model: ServedModel, folder: Path, staged: Path) -> None:
     """Link the model's files, but for its Python code, which the converter would run for some families."""
     staged.mkdir()
     for file in folder.iterdir():
@@ -82,7 +113,7 @@ def _stage(model: Model, folder: Path, staged: Path) -> None:
     (staged / _TOKENIZER_CONFIG).write_text(json.dumps(settings))
 
 
-def _metadata(model: Model) -> dict[str, Any]:
+def _metadata(model: ServedModel) -> dict[str, Any]:
     """What llama.cpp would else guess from the tokens' spellings and the model's family. None removes a key."""
     tokenizer = model.tokenizer
     values: dict[str, Any] = {
@@ -95,6 +126,10 @@ def _metadata(model: Model) -> dict[str, Any]:
         values["bos_token_id"] = tokenizer.bos_id
     if model.format:
         values["eot_token_id"] = tokenizer.vocab[model.stop_tokens[0]]
+        # llama.cpp knows most end tokens by their spelling, but not CodeGemma's or StarCoder2's. This key adds one.
+        others = [token for token in model.stop_tokens[1:] if tokenizer.vocab[token] != tokenizer.eos_id]
+        if others:
+            values["eom_token_id"] = tokenizer.vocab[others[0]]
         values |= dict.fromkeys(("prefix_token_id", "suffix_token_id", "middle_token_id"))  # Older keys, which win.
     if model.format and model.format.has_three_sentinels:
         prefix, suffix, middle = three_sentinels(model.format)
@@ -104,7 +139,7 @@ def _metadata(model: Model) -> dict[str, Any]:
     return {f"tokenizer.ggml.{key}": value for key, value in values.items()}
 
 
-def _hidden_ids(model: Model) -> list[int]:
+def _hidden_ids(model: ServedModel) -> list[int]:
     """The tokens that lose their spelling, so that /infill refuses a format and does not send another family's."""
     if model.format is None or model.format.has_three_sentinels:
         return []
@@ -112,22 +147,24 @@ def _hidden_ids(model: Model) -> list[int]:
     return [token["id"] for token in model.tokenizer.spec["added_tokens"] if token["content"] in foreign]
 
 
-def _explain(model: Model, status: int, output: str) -> DatakitError:
+def _explain(model: ServedModel, status: int, output: str) -> DatakitError:
     module = re.search(r"^ModuleNotFoundError: No module named '(.*)'", output, re.MULTILINE)
     if module:
         return DatakitError(f'llama.cpp\'s converter needs {module[1]}. In a clone of datakit: pip install ".[gguf]"')
     if "pre-tokenizer was not recognized" in output:
-        return Refusal(
+        return ConverterRefusal(
             f"{model.name}: llama.cpp does not know its tokenizer. It takes only those of the models that it lists, so "
             "update the checkout, or train with the tokenizer of a well-known model."
         )
     architecture = re.search(r"Model (\w+) is not supported", output)
     if architecture:
-        return Refusal(
+        return ConverterRefusal(
             f"{model.name}: llama.cpp does not run the architecture {architecture[1]}. Update the checkout, or choose "
             "another model."
         )
     if status < 0:
         return DatakitError(f"{model.name}: llama.cpp's converter was ended by signal {-status}. Is memory short?")
     last_line = output.strip().rpartition("\n")[2]
-    return Refusal(f"{model.name}: llama.cpp's converter failed ({last_line}). Check the model, or update llama.cpp.")
+    return ConverterRefusal(
+        f"{model.name}: llama.cpp's converter failed ({last_line}). Check the model, or update llama.cpp."
+    )

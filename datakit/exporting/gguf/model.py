@@ -1,6 +1,10 @@
-"""What a server must know of a model: its tokenizer, its format and its context. No weights are read."""
+"""What a server must know of a model: its tokenizer, format and context, and why it cannot be served.
+
+No weights are read.
+"""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,15 +12,14 @@ from typing import Any
 import msgspec
 
 from datakit.errors import DatakitError, UsageError
-from datakit.infilling import formats
-from datakit.infilling.formats import FORMATS, Format
-from datakit.infilling.requests import EDITOR_CONTEXT
-from datakit.infilling.templates import stop_sentinels
-from datakit.tokenization import anatomy
+from datakit.examples import formats
+from datakit.examples.editor.requests import serving_difference
+from datakit.examples.formats import EDITOR_CONTEXT, FORMATS, Format, has_prompt, stop_sentinels
+from datakit.tokenization.cache import hub_files
+from datakit.tokenization.control_tokens import middle_ends
+from datakit.tokenization.engines import Reference
 from datakit.tokenization.fetching import fetch
-from datakit.tokenization.hub import hub_files
-from datakit.tokenization.reference import Reference
-from datakit.tokenization.tokenizer import Tokenizer, prepare, vocabulary
+from datakit.tokenization.tokenizer import Tokenizer, is_byte_level, prepare, vocabulary
 
 CONFIG = "config.json"
 FORMATS_FILE = "infill_formats.json"  # The trainers write it: a list of what `Format.describe` gives.
@@ -24,9 +27,13 @@ FORMATS_FILE = "infill_formats.json"  # The trainers write it: a list of what `F
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _USUAL_CONTEXT = 2048
 
+# What the templates of Ollama, Tabby and Continue would obey. Tabby's and Continue's are not run here, so a token with
+# one of these is refused and not escaped.
+_TEMPLATE_SYNTAX = re.compile(r'[{}"\\\x00-\x1f]')
+
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     name: str
     config: dict[str, Any]
     tokenizer: Tokenizer
@@ -44,17 +51,17 @@ class Model:
 
     @property
     def has_leading_space(self) -> bool:
-        after_cut = Reference(anatomy.after_cut(self.tokenizer))
+        after_cut = Reference(self.tokenizer.after_cut)
         return after_cut.encode_text("a") != Reference(self.tokenizer).encode_text("a")
 
     @property
     def stop_tokens(self) -> list[str]:
-        """The first is the one that ends a middle."""
+        """The first ends a middle in our examples. A base model may have learned to end with any of the others."""
         own = stop_sentinels(self.format) if self.format else []
-        return list(dict.fromkeys([*own, self.tokenizer.config["eos_token"]]))
+        return list(dict.fromkeys([*own, self.tokenizer.config["eos_token"], *middle_ends(self.tokenizer.vocab)]))
 
 
-def trained_model(folder: str, format: str | None = None) -> Model:
+def trained_model(folder: str, format: str | None = None) -> ServedModel:
     """A saved model, in the format that it was trained in unless `format` names another."""
     _check_is_model(folder)
     spec, settings = fetch(folder)
@@ -64,19 +71,56 @@ def trained_model(folder: str, format: str | None = None) -> Model:
     if chosen and missing:
         raise UsageError(f"{folder}: has no token {missing[0]}, so it was not trained in the format {chosen.name}.")
     tokenizer, _ = prepare(folder, spec, settings)
-    return Model(folder, _read_json(Path(folder, CONFIG), dict), tokenizer, chosen)
+    return ServedModel(folder, _read_json(Path(folder, CONFIG), dict), tokenizer, chosen)
 
 
-def planned_model(name: str, format: str | None = None) -> Model:
+def planned_model(name: str, format: str | None = None) -> ServedModel:
     """What a base model will be once it is trained on the examples of --preset editor."""
     folder = Path(name).expanduser()
     config = folder / CONFIG if folder.exists() else hub_files(name, (CONFIG,)).get(CONFIG)
     if config is None or not config.is_file():
         raise DatakitError(f"{name}: has no {CONFIG}. Name a model's folder, or a model on the hub.")
     spec, settings = fetch(name)
-    chosen = formats.named_format(format) if format else formats.editor_format(name, vocabulary(spec), settings)
+    chosen = formats.named_format(format) if format else formats.servable_format(vocabulary(spec), settings)
     tokenizer, _ = prepare(name, spec, settings, chosen.sentinels, formats.all_sentinels())
-    return Model(name, _read_json(config, dict), tokenizer, chosen)
+    return ServedModel(name, _read_json(config, dict), tokenizer, chosen)
+
+
+def known_obstacles(model: ServedModel) -> list[str]:
+    """The reasons why llama.cpp cannot serve the model that its converter does not report, or is not needed for."""
+    found = []
+    if model.config.get("model_type") == "codegen":
+        found.append(f"{model.name}: llama.cpp does not run CodeGen's architecture. Choose another model.")
+    if is_byte_level(model.tokenizer.spec):
+        if model.has_leading_space:
+            found.append(f"{model.name}: its tokenizer adds a leading space, and llama.cpp would not. Choose another.")
+    elif not model.tokenizer.sentencepiece_model:
+        found.append(
+            f"{model.name}: its tokenizer is not byte-level and has no tokenizer.model, so llama.cpp would give text "
+            "other ids. Copy the base model's tokenizer.model into its folder, or choose another model."
+        )
+    if model.format is None:
+        return found
+    if not has_prompt(model.format):
+        found.append(f"The format {model.format.name} writes the middle too early for a prompt. Move it last.")
+    for token in [*model.format.sentinels, *model.stop_tokens]:
+        if _TEMPLATE_SYNTAX.search(token):
+            found.append(f"The token {token!r} has a character that servers' templates would obey. Spell it otherwise.")
+    return found
+
+
+def serving_notes(model: ServedModel) -> list[str]:
+    """How the model will be served otherwise than it was trained."""
+    if model.format is None:
+        return ["This model has no infill format, so there are no settings for editors."]
+    way_out = "To mend that, train on the examples of --preset editor."
+    found = []
+    difference = serving_difference(model.format)
+    if difference:
+        found.append(f"{difference} {way_out}")
+    if model.has_leading_space and model.editor_context is None:
+        found.append(f"Servers put a space before each text of a prompt, which only editor examples have. {way_out}")
+    return found
 
 
 def _check_is_model(folder: str) -> None:
@@ -106,7 +150,7 @@ def _trained_format(folder: str, vocab: dict[str, int], settings: dict[str, Any]
     format = formats.default_format(vocab, settings)
     if not all(sentinel in vocab for sentinel in format.sentinels):
         return None
-    return formats.editor_format(folder, vocab, settings) if format.has_three_sentinels else format
+    return format
 
 
 def _recorded_formats(path: Path) -> list[Format]:

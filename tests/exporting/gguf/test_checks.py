@@ -3,15 +3,16 @@
 import json
 import shlex
 import shutil
+import tomllib
 
 import pytest
 
 import datakit
 from datakit.errors import DatakitError
-from datakit.exporting.gguf.checks import notes, obstacles
-from datakit.exporting.gguf.commands import next_commands
-from datakit.exporting.gguf.model import trained_model
-from datakit.infilling.formats import FORMATS, at_repo_level
+from datakit.examples.formats import FORMATS, at_repo_level
+from datakit.exporting.gguf.converter import obstacles
+from datakit.exporting.gguf.model import serving_notes, trained_model
+from datakit.exporting.gguf.serving import client_files, next_commands
 from tests import tokenizers as small
 
 
@@ -64,12 +65,19 @@ def test_a_sentinel_never_becomes_template_code(tmp_path):
 
 def test_the_recorded_format_counts_and_not_the_vocabulary(tmp_path):
     folder = model(tmp_path / "a b; c", FORMATS["mellum"])
-    commands = {label: shlex.split(command) for label, command in next_commands(folder, "-o $(x)")}
+    commands = {label: shlex.split(command) for label, command in next_commands(folder, "-o $(x)").items()}
     assert commands["export"][:7] == ["datakit", "export", folder, "--to", "gguf", "--out", "./-o $(x)"]
     assert commands["Ollama"][-1] == "./-o $(x)/Modelfile"
     sizes = ["--ctx-size", "2048", "--batch-size", "1024", "--n-predict", "128"]
     assert commands["llama.cpp"][-7:] == [*sizes, "--spm-infill"]
-    assert "--spm-infill" not in dict(next_commands(model(tmp_path / "b", FORMATS["starcoder"]), "o"))["llama.cpp"]
+    assert "--spm-infill" not in next_commands(model(tmp_path / "b", FORMATS["starcoder"]), "o")["llama.cpp"]
+
+
+def test_tabby_keeps_whole_prompts_and_zed_gets_only_a_format_that_it_can_send(tmp_path):
+    files = client_files(trained_model(model(tmp_path / "a", FORMATS["starcoder"])))
+    assert tomllib.loads(files["tabby-config.toml"])["completion"]["max_input_length"] >= 8 * 2048
+    assert json.loads(files["zed.json"])["edit_predictions"]["open_ai_compatible_api"]["prompt_format"] == "star_coder"
+    assert "zed.json" not in client_files(trained_model(model(tmp_path / "b", FORMATS["mellum"])))
 
 
 def test_of_several_formats_the_user_chooses(tmp_path):
@@ -82,12 +90,12 @@ def test_of_several_formats_the_user_chooses(tmp_path):
 
 
 def test_notes_tell_of_layouts_that_are_served_otherwise(tmp_path):
-    assert notes(trained_model(model(tmp_path / "qwen", at_repo_level(FORMATS["qwen"])))) == []
-    [note] = notes(trained_model(model(tmp_path / "starcoder", at_repo_level(FORMATS["starcoder"]))))
+    assert serving_notes(trained_model(model(tmp_path / "qwen", at_repo_level(FORMATS["qwen"])))) == []
+    [note] = serving_notes(trained_model(model(tmp_path / "starcoder", at_repo_level(FORMATS["starcoder"]))))
     assert "--repo-level" in note and "--preset editor" in note
-    [note] = notes(trained_model(model(tmp_path / "spaces", FORMATS["qwen"], tokenizer="llama2")))
+    [note] = serving_notes(trained_model(model(tmp_path / "spaces", FORMATS["qwen"], tokenizer="llama2")))
     assert "a space before each text" in note
-    [note] = notes(trained_model(model(tmp_path / "plain", tokenizer="gpt2")))
+    [note] = serving_notes(trained_model(model(tmp_path / "plain", tokenizer="gpt2")))
     assert "no infill format" in note
 
 

@@ -14,10 +14,10 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import datakit
-from datakit.exporting.gguf.checks import obstacles
+from datakit.exporting.gguf.converter import obstacles
 from tests import tokenizers as small
+from tests.examples.editor.support import STDLIB_JSON
 from tests.exporting.gguf.servers import CHECKOUT, LlamaServer, Ollama
-from tests.kinds.editor.support import STDLIB_JSON
 from tests.outputs import examples
 from tests.trainers.support import train_here
 

@@ -1,19 +1,19 @@
 import pytest
 
-from datakit.adapting.request import read_request
+from datakit.adapting.settings import read_flags
 from datakit.errors import UsageError
 
 
 def request(tmp_path, config, **flags):
     (tmp_path / "adapt.toml").write_text(config)
-    return read_request({"model": "owner/name", "out": "out", "config": tmp_path / "adapt.toml", **flags})
+    return read_flags({"model": "owner/name", "out": "out", "config": tmp_path / "adapt.toml", **flags})
 
 
 def test_flags_win_over_the_file_and_the_file_over_the_defaults(tmp_path):
     config = 'max-time = "10m"\nlang = "go"\n[clean]\nredact = false\n[infill]\nseq-len = 256\n'
     found = request(tmp_path, config, lang="java", seq_len=512)
     assert (found.clean["lang"], found.clean["redact"], found.clean["filters"]) == (("java",), False, "strict")
-    assert (found.infill["seq_len"], found.training_seconds, found.scoring_seconds) == (512, 600, 300)
+    assert (found.infill["seq_len"], found.train["time_budget"], found.eval["max_time"]) == (512, "10m", "5m")
     assert request(tmp_path, config).infill["seq_len"] == 256
 
 

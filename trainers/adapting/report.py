@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from datakit.adapting.report import Report, summary

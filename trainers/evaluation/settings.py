@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from datakit.evaluation.settings import EvalCommand
