@@ -38,8 +38,7 @@ from datakit.shards.files import ShardWriter, finish_tokens, shard_file
 from datakit.shards.ledger import Account, Ledger, read_dropped, total, write_dropped
 from datakit.shards.manifest import Manifest, TokenizerEntry, TokenManifest
 from datakit.shards.output import TOKENIZER
-from datakit.sources.corpus import Corpus, Paths, Portion
-from datakit.sources.splits import TRAIN
+from datakit.sources.corpus import TRAIN, Corpus, Paths, Portion
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.fetching import fetch
 from datakit.tokenization.tokenizer import Tokenizer, prepare

@@ -29,8 +29,17 @@ _NOTES = {
 _ROW_NOUNS = {"documents": "document", "examples": "example", "packed": "row"}
 
 _TOO_MANY = 1 / 3  # A run that drops a larger share of its documents warns.
-# Dropping these is what the user asked for, so they count only if nothing is kept.
-_INTENDED = ("other_language", "excluded", "where", "vendored", "lock_file", "exact_duplicate", "near_duplicate")
+# Dropping these is what the user wants, so they count only if nothing is kept.
+_INTENDED = (
+    "other_language",
+    "excluded",
+    "where",
+    "binary",
+    "vendored",
+    "lock_file",
+    "exact_duplicate",
+    "near_duplicate",
+)
 
 _NO_FILTERS = "To keep them, add --filters none."
 _NOT_STRICT = "To keep them, use --filters code or none."
@@ -48,6 +57,7 @@ WAYS_OUT = {
     "unreadable": "Check the files' permissions and links.",
     "broken_notebook": "No flag keeps these, so fix them in the source.",
     "credentials": "To keep them, add --keep-secrets.",
+    "autosaved": "They are editors' backup copies, which no flag keeps.",
     "excluded": "Check --exclude.",
     "where": "Check --where.",
     # Filters.
@@ -198,7 +208,7 @@ def _notes(manifest: Manifest) -> list[str]:
         for described in manifest.formats:
             difference = serving_difference(Format(**described))
             if difference:
-                notes.append(f"{difference} For a model to use in an editor, use --preset editor.")
+                notes.append(f"{difference} To train a model for an editor, add --preset editor.")
     return notes
 
 

@@ -41,10 +41,10 @@ def run_section(text):
             exec(block, {})
             continue
         for program, *words in map(shlex.split, block.splitlines()):
-            if program == "mv":
-                shutil.move(*words)
+            if program == "datakit":
+                printed += command(*words, *["--workers", 1] * (words[0] in ("clean", "infill")))
             else:
-                printed += command(*words)
+                subprocess.run([program, *words], check=True)
     return printed
 
 

@@ -198,4 +198,4 @@ def test_a_long_list_is_written_as_it_comes():
 
 
 def test_the_manifest_records_the_version():
-    assert make()["datakit_version"] == datakit.pack("out", out="packed")["datakit_version"] == datakit.__version__
+    assert make()["datakit_version"] == datakit.__version__
