@@ -41,7 +41,7 @@ RETRY_SECONDS = (0.1, 0.3, 1, 2, 4, 8, 16)  # The longest wait before each furth
 _REQUESTS_AT_ONCE = 64
 # By default botocore opens only 10 connections, and its own retries would multiply ours.
 _S3_CONFIG = {"max_pool_connections": _REQUESTS_AT_ONCE, "retries": {"total_max_attempts": 1}}
-_HEADER_BYTES = 960  # The schema and the first header of a packed shard without labels, which one request then gets.
+_HEADER_BYTES = 1024  # Enough for the schema and first header of a shard without labels, so one request gets both.
 _PREFIX_BYTES = 8  # Each header starts with a marker and its own length, both int32.
 _OFFSET = np.dtype("<i4")
 _VERSION_KEYS = ("ETag", "etag", "mtime", "created")  # What fsspec's file systems call the version of a file.

@@ -182,6 +182,13 @@ def test_a_rank_fetches_little_more_than_its_own_rows(server, name):
     assert used < server.bytes_sent < 1.2 * used
 
 
+def test_a_row_of_two_examples_takes_three_requests_and_its_shard_one_for_each_record_batch(server):
+    loader = Loader("s3://data/new", global_batch_size=10, prefetch=0)
+    server.requests = 0
+    next(loader.evaluation())
+    assert server.requests == 10 * 3 + 2
+
+
 def test_throttling_errors_and_cut_replies_are_retried(server):
     loader = Loader("s3://data/new", global_batch_size=8)
     server.faults[:] = ["throttle", "cut", "error"] * 4
