@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from datakit.adapting.command import adapt
     from datakit.commands.clean import clean
     from datakit.commands.export import export
     from datakit.commands.infill import infill
@@ -12,16 +13,19 @@ if TYPE_CHECKING:
     from datakit.commands.tokenize import tokenize
     from datakit.commands.verify import verify
     from datakit.errors import DatakitError
+    from datakit.loading.collating import collate
+    from datakit.loading.dataset import PackedDataset
     from datakit.loading.loader import Loader
-    from datakit.adapting.command import adapt
 
 __version__ = "0.2.0"
 
 __all__ = [
     "DatakitError",
     "Loader",
+    "PackedDataset",
     "adapt",
     "clean",
+    "collate",
     "export",
     "infill",
     "infill_prompt",
@@ -34,8 +38,10 @@ __all__ = [
 _HOMES = {
     "DatakitError": "errors",
     "Loader": "loading.loader",
+    "PackedDataset": "loading.dataset",
     "adapt": "adapting.command",
     "clean": "commands.clean",
+    "collate": "loading.collating",
     "export": "commands.export",
     "infill": "commands.infill",
     "infill_prompt": "commands.infill_prompt",

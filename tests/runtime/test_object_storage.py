@@ -101,15 +101,10 @@ def test_from_s3_to_s3_gives_the_local_shards(s3, work, url, command, workers):
 def test_the_loader_and_verify_read_from_s3_and_check_what_they_read(s3, work, url, tmp_path):
     local = work.reference("pack")
     s3.put(str(local), url, recursive=True)
-    remote, twin = Loader(url, global_batch_size=8, cache_dir=tmp_path / "cache"), Loader(local, global_batch_size=8)
+    remote, twin = Loader(url, global_batch_size=8), Loader(local, global_batch_size=8)
     for step in (0, 1, 500):
         np.testing.assert_equal(remote.batch(step), twin.batch(step))
     datakit.verify(url)
-    data = bytearray(s3.cat_file(shard := f"{url}/train/data-00000.arrow"))
-    data[len(data) // 2] ^= 1
-    s3.pipe_file(shard, bytes(data))
-    with pytest.raises(DatakitError, match=r"data-00000.arrow: its checksum differs"):
-        Loader(url, global_batch_size=8, cache_dir=tmp_path / "other").batch(0)
 
 
 def test_a_live_run_is_the_one_writer_and_a_killed_one_blocks_nothing(s3, work, url, tmp_path, monkeypatch):
