@@ -162,7 +162,7 @@ def test_three_sets_of_files_train_choose_and_score_and_the_card_tells_of_them(f
     )
     assert {path for rows in document_list.read("adapted") for path in rows["path"].to_pylist()} == trained
     card = Path("adapted/final/README.md").read_text()
-    assert "files: 41" in card and '"strict"' in card and "valid_fraction: 0.2" in card
+    assert "files: 41" in card and '"strict"' in card and '"valid_fraction": 0.2' in card
 
 
 def test_the_model_with_the_lowest_validation_loss_is_kept(tmp_path):
