@@ -179,7 +179,7 @@ class RemoteShard:
         columns = self._columns[number]
         entry = self._entry(row, columns, row - self._first_rows[number])
 
-        values = {}
+        values: dict[str, Array] = {}
         for name, column in columns.items():
             start, stop = entry["examples" if name == "seq_lengths" else "tokens"].tolist()
             if not 0 <= start <= stop <= column.value_count:
