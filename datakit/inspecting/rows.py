@@ -33,7 +33,7 @@ _RANGE_ROWS = 2048
 _RANGE_DOCUMENTS = 128
 
 
-class _Block(NamedTuple):
+class _ShardPart(NamedTuple):
     """Rows of a shard that were read together."""
 
     first_row: int  # In the shard.
@@ -48,7 +48,7 @@ class SplitRows:
         self._shards = output.shards(split)
         self._starts = [0, *itertools.accumulate(shard.rows for shard in self._shards)]
         self._holds_documents = output.manifest.kind == "documents"
-        self._blocks: dict[tuple[int, int], _Block] = {}  # By shard and row group.
+        self._blocks: dict[tuple[int, int], _ShardPart] = {}  # By shard and row group.
         self.count = self._starts[-1]
 
     def ranges_to_measure(self) -> list[range]:
@@ -102,7 +102,7 @@ class SplitRows:
     def _shard_end(self, row: int) -> int:
         return self._starts[self._shard_of(row) + 1]
 
-    def _block(self, row: int) -> _Block:
+    def _block(self, row: int) -> _ShardPart:
         """The Arrow shard, or the Parquet row group, that holds this row."""
         shard = self._shard_of(row)
         try:
@@ -114,26 +114,26 @@ class SplitRows:
         except (pa.ArrowException, OSError) as error:
             raise DatakitError(f"{self.path(row)}: damaged ({error}). {WAY_OUT}") from None
 
-    def _whole_shard(self, number: int) -> _Block:
+    def _whole_shard(self, number: int) -> _ShardPart:
         if (number, 0) not in self._blocks:
             shard = self._shards[number]
             batches = read_shard(self._output.path(shard.file), shard)
             for batch in batches:
                 batch.validate()
-            self._blocks[number, 0] = _Block(0, batches)
+            self._blocks[number, 0] = _ShardPart(0, batches)
         return self._blocks[number, 0]
 
-    def _row_group(self, number: int, row: int) -> _Block:
+    def _row_group(self, number: int, row: int) -> _ShardPart:
         with storage.open_read(self._output.path(self._shards[number].file)) as file:
             table = pq.ParquetFile(file)
             sizes = (table.metadata.row_group(group).num_rows for group in range(table.num_row_groups))
             starts = [0, *itertools.accumulate(sizes)]
             if row >= starts[-1]:
-                return _Block(starts[-1], [])
+                return _ShardPart(starts[-1], [])
             group = bisect.bisect_right(starts, row) - 1
             if (number, group) not in self._blocks:
                 read = table.read_row_group(group, ["source", "content"], use_threads=False)
-                self._blocks[number, group] = _Block(starts[group], read.to_batches())
+                self._blocks[number, group] = _ShardPart(starts[group], read.to_batches())
         return self._blocks[number, group]
 
 

@@ -61,7 +61,7 @@ WAYS_OUT = {
     "excluded": "Check --exclude.",
     "where": "Check --where.",
     # Filters.
-    "empty": "Check that --column names the text.",
+    "empty": "In a table, check that --column names the text.",
     "blank": "To keep them, add --min-chars 0.",
     "generated": _NO_FILTERS,
     "too_few_chars": "Lower --min-chars.",

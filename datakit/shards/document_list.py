@@ -38,7 +38,7 @@ _REPEATING = ["split", "repository", "commit", "license", "language"]  # The col
 def hashes(content: pa.Array) -> pa.Array:
     """The XXH3-128 of each text, in hex."""
     texts = from_column(content)
-    data = memoryview(texts.values)
+    data = texts.values.data
     digests = [xxhash.xxh3_128_digest(data[start:stop]) for start, stop in itertools.pairwise(texts.offsets.tolist())]
     characters = np.frombuffer(b"".join(digests).hex().encode(), np.uint8)
     return to_strings(Ragged(characters, np.arange(len(digests) + 1) * _HASH_CHARACTERS))
