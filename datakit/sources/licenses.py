@@ -23,10 +23,11 @@ _COPYRIGHT_LINE = re.compile(r"^\W*(?:copyright\W+(?:c\)|\d{4})|c\) \d{4}|all ri
 _LOWEST_SCORE = 0.9  # Below it, askalono names the nearest license to a text that is another one.
 
 _HEADER_BYTES = 4096  # An SPDX line counts only this near to the start, and with nothing but comment marks before it.
+_SPDX_TAG = b"SPDX-License-Identifier:"
 _SPDX_ID = rb"\(*[A-Za-z0-9](?:[\w.+-]*[\w+])?\)*"
 _SPDX_LINE = re.compile(
     rb"^(?:\xef\xbb\xbf|<\?php|dnl|REM|[^\w\n\"'`]|'[ \t]|\"\"\")*+"
-    rb"SPDX-License-Identifier:[ \t]*(%s(?: +(?i:AND|OR|WITH) +%s)*)" % (_SPDX_ID, _SPDX_ID),
+    rb"%s[ \t]*(%s(?: +(?i:AND|OR|WITH) +%s)*)" % (_SPDX_TAG, _SPDX_ID, _SPDX_ID),
     re.MULTILINE,
 )
 
@@ -88,25 +89,23 @@ def from_spdx_lines(batch: pa.RecordBatch, overrule: bool) -> pa.RecordBatch:
     if not overrule and not batch["license"].null_count:
         return batch
     texts = from_column(batch["content"])
-    declaring = _rows_with_spdx(texts.values, texts.offsets)
-    if not declaring:
+    data = texts.values.tobytes()
+    places = []
+    place = data.find(_SPDX_TAG)
+    while place >= 0:
+        places.append(place)
+        place = data.find(_SPDX_TAG, place + 1)
+    if not places:
         return batch
     found = batch["license"].to_pylist()
-    for row in declaring:
+    for row in set((np.searchsorted(texts.offsets, places, "right") - 1).tolist()):
         line = _SPDX_LINE.search(texts.item(row)[:_HEADER_BYTES].tobytes())
         if line and (overrule or found[row] is None):
             found[row] = _expression(line)
     return documents.with_column(batch, "license", strings(found))
 
 
-def _rows_with_spdx(values: np.ndarray, offsets: np.ndarray) -> list[int]:
-    """The texts that hold "PDX". X is rare, so this is several times faster than a search for the whole word."""
-    places = np.flatnonzero(values[2:] == ord("X"))
-    places = places[(values[places] == ord("P")) & (values[places + 1] == ord("D"))]
-    return sorted(set((np.searchsorted(offsets, places, "right") - 1).tolist()))
-
-
 def _expression(line: re.Match[bytes]) -> str:
-    """The line's licenses as written, without brackets around them all, or one that only closes its comment."""
+    """The line's licenses as written, but without brackets around them all."""
     text = " ".join(line[1].decode().split())
     return text.strip("()") if "(" not in text[1:] and ")" not in text[:-1] else text

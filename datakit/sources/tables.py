@@ -4,7 +4,9 @@ Both go through the same steps: a row that holds a list of files becomes one row
 content, and `_labelled` gives each document its name, language and other labels.
 """
 
+import contextlib
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -40,8 +42,14 @@ Arrays = dict[str, pa.Array]
 
 
 def from_arrow(
-    input: Input, batch: pa.RecordBatch, rows_before: int, roles: ColumnRoles, settings: SourceSettings
+    input: Input,
+    batch: pa.RecordBatch,
+    rows_before: int,
+    roles: ColumnRoles,
+    settings: SourceSettings,
+    texts: Iterator[memoryview] | None = None,
 ) -> Iterator[pa.RecordBatch]:
+    """If the batch was read without its column of text, `texts` gives the text of each document."""
     own = dict(zip(batch.schema.names, batch.columns, strict=True))
     shared: Arrays = {}
     rows = np.arange(len(batch))
@@ -49,7 +57,17 @@ def from_arrow(
     if roles.files:
         shared = {roles.flat_name(name): array for name, array in own.items()}
         own, rows, file_numbers = _files_in(batch[roles.files])
-    for start, stop, arrays in _contents(input, own, rows + rows_before + 1, roles, settings):
+    if texts is not None:
+        contents = _gathered(_from_bytes(text, settings) for text in itertools.islice(texts, len(rows)))
+    elif settings.chat or isinstance(own[roles.text].type, pa.JsonType):
+        numbers = (rows + rows_before + 1).tolist()
+        contents = _gathered(_from_row(input, own, row, number, roles, settings) for row, number in enumerate(numbers))
+    else:
+        contents = _text_columns(own[roles.text], settings)
+    stop = 0
+    for arrays in contents:
+        start = stop
+        stop += len(arrays["content"])
         for key, name in {**roles.labels, **roles.side}.items():
             array = own[name][start:stop] if name in own else shared[name].take(ragged.to_arrow(rows[start:stop]))
             arrays[key] = _as_labels(array) if key in roles.labels else array
@@ -70,24 +88,26 @@ def _numbers(array: pa.Array) -> NDArray[np.int64]:
     return ragged.to_numpy(pc.coalesce(array.cast(pa.int64()), ragged.to_arrow(np.zeros(1, np.int64))[0]))
 
 
-def _contents(
-    input: Input, arrays: Arrays, numbers: NDArray[np.int64], roles: ColumnRoles, settings: SourceSettings
-) -> Iterator[tuple[int, int, Arrays]]:
-    """For each batch of documents, the rows where it starts and stops, and the columns that follow from its texts."""
-    texts = arrays[roles.text]
-    start = 0
-    if settings.chat or isinstance(texts.type, pa.JsonType):
-        found = (_from_row(input, arrays, row, number, roles, settings) for row, number in enumerate(numbers.tolist()))
-        for held in batches.gather(found):
-            yield start, start + len(held), batches.to_columns(held)
-            start += len(held)
-        return
+def _gathered(found: Iterable[SourceDocument]) -> Iterator[Arrays]:
+    return map(batches.to_columns, batches.gather(found))
+
+
+def _text_columns(texts: pa.Array, settings: SourceSettings) -> Iterator[Arrays]:
+    """For each batch of documents, the columns that follow from its texts."""
     offsets = ragged.offsets_of(text_lengths(texts))
+    start = 0
     while start < len(texts):
         room = _LARGEST_LAST_BATCH if offsets[-1] - offsets[start] < _LARGEST_LAST_BATCH else BATCH_BYTES
         stop = int(np.searchsorted(offsets, offsets[start] + room, "right")) - 1
         stop = min(max(stop, start + 1), start + batches.MAX_ROWS)
-        yield start, stop, _text_columns(_as_strings(texts[start:stop]), settings)
+        content = _as_strings(texts[start:stop])
+        if content.null_count:
+            content = pc.coalesce(content, strings([""])[0])
+        own = ragged.from_column(content)
+        if own.lengths.max() <= settings.max_document_bytes and _is_valid(content):
+            yield batches.empty_columns(len(content)) | {"content": content}
+        else:
+            yield from _gathered(_from_bytes(own.item(row).data, settings) for row in range(len(content)))
         start = stop
 
 
@@ -98,23 +118,16 @@ def text_lengths(texts: pa.Array) -> NDArray[np.int64]:
     return ragged.from_column(_as_strings(texts)).lengths
 
 
-def _text_columns(content: pa.Array, settings: SourceSettings) -> Arrays:
-    if content.null_count:
-        content = pc.coalesce(content, strings([""])[0])
-    if ragged.from_column(content).lengths.max() > settings.max_document_bytes or not _is_valid(content):
-        return batches.to_columns([_mended(content[row : row + 1], settings) for row in range(len(content))])
-    return batches.empty_columns(len(content)) | {"content": content}
-
-
-def _mended(one_text: pa.Array, settings: SourceSettings) -> SourceDocument:
-    """The slow path, for a batch that holds a text which is too large or is not UTF-8."""
-    data = ragged.from_column(one_text).values
+def _from_bytes(text: memoryview, settings: SourceSettings) -> SourceDocument:
+    """The document of a stored text, which may be too large or not UTF-8."""
     try:
-        if len(data) > settings.max_document_bytes:
+        if len(text) > settings.max_document_bytes:
             raise batches.too_large(settings)
-        if _is_valid(one_text):
-            return SourceDocument(0, data.tobytes())
-        content, repaired = streams.decode_file(data.tobytes(), settings.fallback_encoding)
+        data = bytes(text)
+        with contextlib.suppress(UnicodeError):
+            if data.isascii() or data.decode():
+                return SourceDocument(0, data)
+        content, repaired = streams.decode_file(data, settings.fallback_encoding)
     except BadDocument as bad:
         return batches.dropped(0, "", bad)
     return SourceDocument(0, content, repaired=repaired)

@@ -2,15 +2,18 @@
 
 import gzip
 import json
+import random
 import tracemalloc
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import datakit
 from datakit.errors import DatakitError
-from datakit.sources.formats import json_records
+from datakit.sources import tables
+from datakit.sources.formats import json_records, parquet
 from tests.sources.reading import column, cut, documents, jsonl, outcomes, read_batches, saved, table
 from tests.sources.test_notebooks import NOTEBOOK, SCRIPT
 
@@ -120,6 +123,53 @@ def test_a_large_repository_is_shared_among_tasks_and_held_once(tmp_path, name):
     finally:
         tracemalloc.stop()
     assert len(sources) == 282 and sources[-2:] == [f"{name}:2:280/279.txt", f"{name}:3:1/0.txt"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"use_dictionary": False, "compression": "zstd", "data_page_size": 2000, "write_batch_size": 3},
+        {"dictionary_pagesize_limit": 5000, "compression": "none", "write_batch_size": 5, "version": "1.0"},
+        {"data_page_version": "2.0", "compression": "gzip", "data_page_size": 100, "write_batch_size": 1},
+        {"data_page_version": "2.0", "use_dictionary": False, "write_page_checksum": True},
+        "required",
+        "polars",
+    ],
+    ids=range(7),
+)
+def test_texts_that_are_read_by_page_are_those_that_arrow_reads(tmp_path, monkeypatch, options):
+    choose = random.Random(0)
+    texts = ["", "é", *(f"text {number} " * number for number in range(300))]
+    files = [{"content": text, "path": "a"} for text in texts]
+    if options != "required":
+        files += [None, {"content": None, "path": "b"}] * 30
+    rows = [{"files": choose.choices(files, k=choose.choice([0, 1, 9, 200]))} for _ in range(30)]
+    rows += [{"files": files[5:6] * 100}, {"files": []}]
+    path = tmp_path / "a.parquet"
+    if options == "polars":
+        pl.from_arrow(pa.Table.from_pylist(rows)).write_parquet(path)
+    elif options == "required":
+        item = pa.field("element", pa.struct([pa.field("content", pa.string(), False), ("path", pa.string())]), False)
+        pq.write_table(pa.Table.from_pylist(rows, pa.schema([pa.field("files", pa.list_(item), False)])), path)
+    else:
+        pq.write_table(pa.Table.from_pylist([{"files": None}, *rows]), path, row_group_size=16, **options)
+    expected = documents(path)
+    monkeypatch.setattr(parquet, "_LARGE_GROUP", 0)
+    monkeypatch.setattr(parquet, "_READ_BYTES", 1)
+    monkeypatch.setattr(tables, "_text_columns", None)
+    assert documents(path) == expected and len(expected) > 500
+
+
+def test_a_damaged_page_costs_only_its_row_group(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_LARGE_GROUP", 0)
+    monkeypatch.setattr(parquet, "_READ_BYTES", 1)
+    data = save(tmp_path, "a.parquet").read_bytes()
+    chunk = pq.read_metadata(tmp_path / "a.parquet").row_group(0).column(6)
+    assert chunk.path_in_schema.endswith("content")
+    for start in (chunk.dictionary_page_offset, chunk.dictionary_page_offset + 20, chunk.data_page_offset):
+        found = outcomes(saved(tmp_path, f"{start}.parquet", data[:start] + b"\xff" * 9 + data[start + 9 :]))
+        assert found == ["<malformed>"] * 4 + [file["content"] for file in FILES[6:]]
 
 
 def test_whole_repositories_are_held_out_and_verified(tmp_path):

@@ -12,13 +12,14 @@ from datakit import storage
 from datakit.documents import BATCH_BYTES
 from datakit.sources import batches, columns, streams, tables
 from datakit.sources.columns import ColumnRoles
-from datakit.sources.formats import NumberedRecord
+from datakit.sources.formats import NumberedRecord, parquet_pages
 from datakit.sources.inputs import Damaged, Extent, Input
 from datakit.sources.settings import SourceSettings
 
 _MOST_ROWS = 4096
 _READ_BYTES = 16 << 20  # What one read may expand to, if all its rows are the longest value over again.
 _LONG_ROW = 4096  # Reading such rows a few at a time costs next to nothing.
+_LARGE_GROUP = 128 << 20
 _FEW_ROWS = 8
 _MANY_ROWS = 256
 
@@ -82,8 +83,12 @@ def read(input: Input, extent: Extent, settings: SourceSettings) -> Iterator[pa.
         last = done + sum(file.metadata.row_group(index).num_rows for index in groups)
         try:
             with streams.noticing_damage():
-                for batch in _read_groups(input, file, groups, last - done, leaves):
-                    yield from tables.from_arrow(input, batch, done, roles, settings)
+                texts = _texts_by_page(input, file, groups, roles)
+                own_leaves = [
+                    leaf for leaf in leaves if texts is None or leaf not in _leaves(file, roles, [roles.text])
+                ]
+                for batch in _read_groups(input, file, groups, last - done, own_leaves):
+                    yield from tables.from_arrow(input, batch, done, roles, settings, texts)
                     done += len(batch)
             if done < last:
                 raise Damaged.because("rows are missing")
@@ -96,6 +101,24 @@ def read(input: Input, extent: Extent, settings: SourceSettings) -> Iterator[pa.
             lost = (batches.dropped(row, f"{input.name}:{row}", damage) for row in range(done + 1, last + 1))
             yield from tables.from_documents(input, lost, settings)
             done = last
+
+
+def _texts_by_page(
+    input: Input, file: pq.ParquetFile, groups: range, roles: ColumnRoles
+) -> Iterator[memoryview] | None:
+    """The texts of a large row group that holds lists of files. None if Arrow is to read them with the other fields."""
+    if not roles.files or "path" not in roles.labels or streams.is_compressed(input):
+        return None
+    leaf = _leaves(file, roles, [roles.text])[0]
+    [chunk] = _chunks(file, groups.start, [leaf])
+    item = file.schema_arrow.field(roles.files).type.value_field
+    text = item.type.field(roles.text)
+    is_large = chunk.total_uncompressed_size > _LARGE_GROUP and len(groups) == 1
+    if not is_large or isinstance(text.type, pa.JsonType) or roles.text in roles.side.values():
+        return None
+    level = file.schema.column(leaf).max_definition_level
+    file_level = level - text.nullable - item.nullable
+    return parquet_pages.texts(input, chunk, level, file_level) if parquet_pages.can_read(chunk) else None
 
 
 def _leaves(file: pq.ParquetFile, roles: ColumnRoles, names: Sequence[str]) -> list[int]:
