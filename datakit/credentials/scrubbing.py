@@ -110,7 +110,8 @@ def _replace_everywhere(
             changed[row] = to_text(chat).encode()
     batch = documents.with_column(batch, "content", with_texts(batch["content"], changed))
 
-    for name in ("detail", *documents.other_names(batch.schema)):
+    labels = ("detail", "repository") if search is CREDENTIALS else ("detail",)  # A repository may be named by its URL.
+    for name in (*labels, *documents.other_names(batch.schema)):
         column, column_counts = _replace_in_column(search, batch[name], name)
         if column_counts.any():
             batch = documents.with_column(batch, name, column)

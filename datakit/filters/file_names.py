@@ -35,7 +35,7 @@ VENDORED = (
     folders(r"Pods|Carthage|Godeps|\.?v?env[\d._-]*/Scripts"),
     top_folders(f"deps/{PART}+"),
     files(
-        r"pyvenv\.cfg|bin/activate(?:\.\w+|_this\.py)?",
+        r"pyvenv\.cfg|bin/activate(?:\.\w+|_this\.py)?|bin/pip[\d.]*",
         rf"(?:{'|'.join(_WEB_LIBRARIES)})\.(?:js|css)|(?:bootstrap(?:-theme)?|normalize)\.css",
         r"gradlew(?:\.bat)?|mvnw(?:\.cmd)?|config\.(?:guess|sub)|ltmain\.sh|install-sh|depcomp",
         r"(?:aclocal|libtool|ltoptions|ltsugar|ltversion|lt~obsolete)\.m4|cpplint\.py",
@@ -52,12 +52,12 @@ OWN_VENDOR_FOLDER = (
     rf"/(?:com|org|net|io)/(?:{PART}+/){{0,20}}(?:vendors?|extern)/.*\.(?:java|kt|scala|groovy)$",
 )
 
+BUNDLE = (r"/dist/.*\.(?:[cm]?js|css|d\.ts|html)$",)
 GENERATED = (
     folders(
         rf"__generated__|generated-(?:test-)?sources|\.idea|\.next|\.nuxt|{PART}+\.egg-info",
         rf"cmakefiles|htmlcov|lcov-report|docs?/_build|{PART}+\.xc(?:odeproj|workspace)",
     ),
-    r"/dist/.*\.(?:[cm]?js|css|d\.ts|html)$",
     r"_pb(?:2(?:_grpc)?\.pyi?|\.js|\.d\.ts|\.rb)$",
     extensions(
         r"pb(?:\.gw)?\.(?:go|cc|h|c|swift)|pb(?:enum|json|grpc)?\.dart",

@@ -239,6 +239,7 @@ FILTERS = (
     Filter("vendored", _strict, _path(file_names.LIKELY_VENDOR_FOLDER, file_names.OWN_VENDOR_FOLDER), _VENDORED),
     Filter("lock_file", _code, _path(file_names.LOCK_FILE), _GENERATED),
     Filter("minified", _code, _path(file_names.MINIFIED), _GENERATED),
+    Filter("generated", _code, _path(file_names.BUNDLE), _GENERATED),
     Filter("generated", _strict, _marked(_GENERATED)),
     Filter("generated", _strict, _path(file_names.GENERATED), _GENERATED),
     Filter("generated", lambda settings: settings.generated_lines, _notice, _GENERATED),

@@ -8,6 +8,7 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xxhash
 
 import datakit
 from datakit import DatakitError, storage
@@ -58,6 +59,23 @@ def test_a_bare_command_in_a_repository(tmp_path):
 
     datakit.clean(out, lang="python", out=tmp_path / "again", workers=1)
     assert [tuple(row.values())[1:] for row in kept(tmp_path / "again")] == [rows[1][1:]]
+
+
+def test_the_list_of_documents_has_each_kept_one_with_its_commit_and_license(tmp_path):
+    rows = [{"content": code(seed), "path": f"{seed}.java", "commit": "a" * 40, "license": "MIT"} for seed in range(20)]
+    source = jsonl(tmp_path / "a.jsonl", [*rows, rows[0]])
+    datakit.clean(source, out=tmp_path / "out", valid_fraction=0.3, workers=1)
+    expected = [
+        (row["source"], split, "a" * 40, "MIT", xxhash.xxh3_128_hexdigest(row["content"].encode()), None)
+        for split in ("train", "validation")
+        for row in kept(tmp_path / "out", split)
+    ]
+    listed = pq.read_table(tmp_path / "out/documents").select(["source", "split", "commit", "license", "hash", "tokens"])
+    assert len(expected) == 20
+    assert sorted(tuple(row.values()) for row in listed.to_pylist()) == sorted(expected)
+
+    datakit.clean(tmp_path / "out", out=tmp_path / "again", workers=1)
+    assert {(row["commit"], row["license"]) for row in kept(tmp_path / "again")} == {("a" * 40, "MIT")}
 
 
 def test_the_manifest_accounts_for_every_document_and_byte(corpus):

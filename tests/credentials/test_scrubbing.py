@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 import datakit
+from datakit import documents
 from datakit.credentials import scrub
 from tests import tokenizers as small
 from tests.cleaning.support import code, contents, dropped, kept
@@ -102,6 +103,12 @@ def test_a_columns_name_can_make_its_values_secret():
     row = scrub(batch_of(["a"], **columns)).to_pylist()[0]
     expected = ["<TOKEN>", value, {"password": "<PASSWORD>"}, [("DB_PASSWORD", "<PASSWORD>")]]
     assert [row[name] for name in columns] == expected
+
+
+def test_a_detail_and_a_repositorys_url_are_scrubbed():
+    row = {"content": "a", "detail": f"Line 1: {TOKEN}", "repository": f"https://ann:{noise(9)}@git.test/shop"}
+    [row] = scrub(pa.RecordBatch.from_pylist([row], documents.SCHEMA)).to_pylist()
+    assert (row["detail"], row["repository"]) == ("Line 1: <TOKEN>", "https://ann:<PASSWORD>@git.test/shop")
 
 
 def test_an_output_has_no_credential_unless_it_is_told_to(tmp_path):

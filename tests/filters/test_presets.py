@@ -33,11 +33,12 @@ BY_CODE = {
     "env/bin/pip": "vendored",
     "tools/bin/activate.fish": "vendored",
     "static/app.min.js": "minified",
+    "dist/bundle.js": "generated",
     **dict.fromkeys(["package-lock.json", "api/Cargo.lock", "poetry.lock", ".terraform.lock.hcl"], "lock_file"),
     **dict.fromkeys(["go.sum", "yarn.lock", "pnpm-lock.yaml", "packages.lock.json"], "lock_file"),
 }
 BY_STRICT = {
-    **dict.fromkeys(["dist/bundle.js", "src/__generated__/Query.ts", "Form1.Designer.cs"], "generated"),
+    **dict.fromkeys(["src/__generated__/Query.ts", "Form1.Designer.cs"], "generated"),
     **dict.fromkeys(["static/app.js.map", ".idea/workspace.xml", "shop/shop_pb2.py", "lib/model.g.dart"], "generated"),
     **dict.fromkeys(["vendors/models.py", "external/payments.py", "deps/database.py"], "vendored"),
 }
