@@ -41,8 +41,8 @@ _FREE = 0
 PART = np.dtype("<i4")
 
 _MOST_DOCUMENTS_IN_MEMORY = 1 << 23
-# In the forest, a document holds its parent's number + 1. A root holds minus its component's size, and later minus
-# (its part + 1).
+# In the union-find's forest, a document holds its parent's number + 1. A root holds minus its component's size, and
+# later minus (its part + 1). A root is its component's first document.
 _NO_CANDIDATE = 0
 
 

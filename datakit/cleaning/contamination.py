@@ -1,8 +1,8 @@
 """Which documents contain a prompt or a solution of a benchmark, white space aside.
 
-Wherever a string lies in a text, one of 8 neighbouring windows of its bytes starts at a multiple of 8. So:
+Wherever a string lies in a text, one of 8 neighboring windows of its bytes starts at a multiple of 8. So:
 
-1. The index holds the hashes of 8 neighbouring windows of each string, sorted.
+1. The index holds the hashes of 8 neighboring windows of each string, sorted.
 2. A text is hashed once in 8 bytes, however many strings there are. A table of bits rules out nearly all hashes.
 3. Where a hash is in the index, the whole string is compared with the text.
 """
@@ -26,6 +26,8 @@ from datakit.errors import DatakitError
 from datakit.sources.corpus import iter_records
 from datakit.wording import counted
 
+log = logging.getLogger("datakit")
+
 NOT_FOUND = -1
 
 _STEP = 8
@@ -34,9 +36,6 @@ _FIRST_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _SECOND_MULTIPLIER = np.uint64(0xD6E8FEB86659FD93)
 _SPARE_TABLE_BITS = 7  # The table has at least 128 places for each window,
 _MOST_TABLE_BITS = 26  # and at most 64 MiB.
-
-
-log = logging.getLogger("datakit")
 
 # In characters, without white space. Shorter solutions, such as `return ''.join(strings)`, are in many honest files.
 SHORTEST = 30

@@ -133,15 +133,16 @@ def _replace_in_string(search: Search, text: str, role: Role | None) -> tuple[st
 
 
 def _replace_in_json(search: Search, value: Any, name: str = "") -> tuple[Any, int]:
+    """Lists and objects are changed in place."""
     if isinstance(value, str):
         return _replace_in_string(search, value, _role(search, name))
-    if isinstance(value, list):
-        items = [_replace_in_json(search, item, name) for item in value]
-        return [item for item, _ in items], sum(count for _, count in items)
-    if isinstance(value, dict):
-        entries = {key: _replace_in_json(search, item, key) for key, item in value.items()}
-        return {key: item for key, (item, _) in entries.items()}, sum(count for _, count in entries.values())
-    return value, 0
+    if not isinstance(value, list | dict):
+        return value, 0
+    total = 0
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        value[key], count = _replace_in_json(search, item, key if isinstance(key, str) else name)
+        total += count
+    return value, total
 
 
 def _replace_in_column(search: Search, column: pa.Array, name: str) -> tuple[pa.Array, Array]:

@@ -12,6 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import hyperscan
 import numpy as np
@@ -36,8 +37,8 @@ class Search:
         hints = [hint.encode() for rule in self._rules for hint in rule.hints]
         return _compiled(hints, [number for number, rule in enumerate(self._rules) for _ in rule.hints])
 
-    def _hints(self, data: bytes | memoryview) -> list[tuple[int, int]]:
-        """The rule and the last byte of each match."""
+    def _hints(self, data: Any) -> list[tuple[int, int]]:
+        """The rule and the last byte of each match in a buffer."""
         hints: list[tuple[int, int]] = []
 
         def note(rule: int, start: int, stop: int, flags: int, context: object) -> None:

@@ -70,7 +70,9 @@ def test_the_list_of_documents_has_each_kept_one_with_its_commit_and_license(tmp
         for split in ("train", "validation")
         for row in kept(tmp_path / "out", split)
     ]
-    listed = pq.read_table(tmp_path / "out/documents").select(["source", "split", "commit", "license", "hash", "tokens"])
+    listed = pq.read_table(tmp_path / "out/documents").select(
+        ["source", "split", "commit", "license", "hash", "tokens"]
+    )
     assert len(expected) == 20
     assert sorted(tuple(row.values()) for row in listed.to_pylist()) == sorted(expected)
 

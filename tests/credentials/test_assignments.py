@@ -160,11 +160,13 @@ def check(path, template, values, kind):
 @pytest.mark.parametrize(("path", "template"), rows(WITH_PASSWORD))
 def test_passwords(path, template):
     check(path, template, PASSWORDS, "PASSWORD")
+    check(path, f"é\n{template}\n".replace("\n", "\r\n"), PASSWORDS[::2], "PASSWORD")
 
 
 @pytest.mark.parametrize(("path", "template"), rows(WITH_KEY))
 def test_keys(path, template):
     check(path, template, KEYS, "TOKEN")
+    check(path, f"é\n{template}\n".replace("\n", "\r\n"), KEYS[:1], "TOKEN")
 
 
 @pytest.mark.parametrize(("path", "text"), rows(HONEST))
