@@ -18,16 +18,16 @@ def corpus(path, count, longest=3000, seed=0):
 
 @pytest.fixture
 def options():
-    return {"tokenizer": small.folder("gpt2"), "seq_len": 512}
+    return {"tokenizer": small.folder("gpt2"), "seq_len": 512, "workers": 1}
 
 
 @pytest.mark.slow
 def test_two_rounds_fill_as_one_window_does_and_pack_in_one_go_gives_the_same_bytes(tmp_path, options):
     data = corpus(tmp_path / "d.jsonl", 6000)
     options |= {"task_bytes": 3 << 20, "seed": 3, "valid_fraction": 0.05}
-    datakit.infill(data, out=tmp_path / "examples", workers=1, **options)
+    datakit.infill(data, out=tmp_path / "examples", **options)
     manifest = datakit.pack(tmp_path / "examples", out=tmp_path / "packed", seed=3, workers=1)
-    fused = datakit.infill(data, out=tmp_path / "fused", pack=True, workers=2, **options)
+    fused = datakit.infill(data, out=tmp_path / "fused", pack=True, **options | {"workers": 2})
     assert shard_bytes(tmp_path / "fused") == shard_bytes(tmp_path / "packed")
     assert fused["counts"] == manifest["counts"]
     assert len(list((tmp_path / "packed/train").glob("*.arrow"))) >= 3
@@ -44,7 +44,7 @@ def test_two_rounds_fill_as_one_window_does_and_pack_in_one_go_gives_the_same_by
 def test_many_windows_lose_nothing(strategy, tmp_path, options, monkeypatch):
     monkeypatch.setattr(rounds, "_WINDOW_TOKENS", 5000)
     monkeypatch.setattr(rounds, "_WINDOW_ROWS", 1)
-    datakit.infill(corpus(tmp_path / "d.jsonl", 60), out=tmp_path / "examples", task_bytes=5000, workers=1, **options)
+    datakit.infill(corpus(tmp_path / "d.jsonl", 60), out=tmp_path / "examples", task_bytes=5000, **options)
     manifest = datakit.pack(tmp_path / "examples", out=tmp_path / "packed", strategy=strategy, workers=1)
     assert len(manifest["shards"]) > 3
     assert datakit.verify(tmp_path / "packed", source=True)["documents"] == 60
@@ -73,7 +73,7 @@ def test_several_inputs_keep_their_sources_unique_and_their_accounts(tmp_path, o
     for name, command in (("a", datakit.tokenize), ("b", datakit.infill)):
         (tmp_path / name).mkdir()
         command(corpus(tmp_path / name / "d.jsonl", 10, seed=ord(name)), out=tmp_path / name / "out", **options)
-    manifest = datakit.pack([tmp_path / "a/out", tmp_path / "b/out"], out=tmp_path / "packed")
+    manifest = datakit.pack([tmp_path / "a/out", tmp_path / "b/out"], out=tmp_path / "packed", workers=1)
     assert len({example["source"] for example in examples(tmp_path / "packed")}) == 20
     assert manifest["counts"]["documents"]["dropped"] == {"empty": 2}
     assert pq.read_table(tmp_path / "packed/dropped.parquet")["source"].to_pylist() == ["1:d.jsonl:1", "2:d.jsonl:1"]
