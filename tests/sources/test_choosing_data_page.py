@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.sources.reading import git, write
+from tests.sources.reading import committed, git, write
 from tests.test_docs import ROOT, invoke, shown
 
 
@@ -17,28 +17,34 @@ def java(name):
     return f"class {name.title()} {{\n{methods}}}\n"
 
 
-def sources(folder, split="*"):
-    shards = sorted(folder.glob(f"{split}/data-*.arrow"))
-    return {source for shard in shards for source in pa.ipc.open_stream(shard).read_all()["source"].to_pylist()}
+def repositories(folder, split):
+    """Each listed document's repository, by its path."""
+    listed = pq.read_table(folder / "documents").to_pylist()
+    return {row["path"]: row["repository"] for row in listed if row["split"] == split}
 
 
 @pytest.mark.slow
 def test_from_a_table_to_a_training_set(tmp_path, monkeypatch):
     rows = [
         {
-            "content": java(f"value{number}"),
-            "path": f"{['src', 'src', 'src', 'test', 'vendor'][number % 5]}/File{number}.java",
-            "repo_name": f"owner/project{number % 17}",
-            "licences": ["GPL-3.0"] if number % 7 == 0 else ["Apache-2.0", "MIT"],
-            "stars": number % 13,
-            "meta": {"language": "Java" if number % 11 else "Groovy"},
+            "repo_path": f"owner/project{project}",
+            "github_metadata": {"stars": project % 13, "is_fork": project % 7 == 0},
+            "files": [
+                {
+                    "content": java(f"value{number}"),
+                    "file_path": f"{['src', 'src', 'src', 'test', 'vendor'][number % 5]}/File{number}.java",
+                    "language": "Java" if number % 11 else "Groovy",
+                    "license_type": "permissive" if number % 3 else "no_license",
+                }
+                for number in range(5 * project, 5 * project + 5)
+            ],
         }
-        for number in range(200)
+        for project in range(40)
     ]
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "stack.parquet")
-    repo = write(tmp_path / "my-repo", {"Old.java": java("old")})
-    for words in (["init"], ["add", "."], ["commit", "-m", "first"], ["tag", "v1"]):
-        git(repo, *words)
+    (tmp_path / "stack").mkdir()
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "stack/part-0.parquet")
+    repo = committed(tmp_path / "my-repo", {"Old.java": java("old")})
+    git(repo, "tag", "v1")
     write(repo, {"New.java": java("fresh")})
 
     monkeypatch.chdir(tmp_path)
@@ -46,15 +52,16 @@ def test_from_a_table_to_a_training_set(tmp_path, monkeypatch):
         invoke(words[1:])
 
     wanted = {
-        f"stack.parquet:{number}": row["repo_name"]
-        for number, row in enumerate(rows, 1)
-        if "MIT" in row["licences"] and row["meta"]["language"] == "Java"
-        if row["path"].startswith("src/") and row["stars"] >= 5
+        file["file_path"]: row["repo_path"]
+        for row in rows
+        if row["github_metadata"]["stars"] >= 5 and not row["github_metadata"]["is_fork"]
+        for file in row["files"]
+        if (file["license_type"], file["language"], file["file_path"][:4]) == ("permissive", "Java", "src/")
     }
-    train = sources(tmp_path / "stack-examples", "train")
-    held_out = sources(tmp_path / "stack-examples", "validation")
-    assert train | held_out == set(wanted) and train and held_out
-    assert {wanted[source] for source in train}.isdisjoint(wanted[source] for source in held_out)
+    train = repositories(tmp_path / "stack-examples", "train")
+    held_out = repositories(tmp_path / "stack-examples", "validation")
+    assert train | held_out == wanted and train and held_out
+    assert set(train.values()).isdisjoint(held_out.values())
     manifest = json.loads((tmp_path / "training-set/manifest.json").read_text())
     assert manifest["counts"]["documents"]["kept"] == len(wanted) + 2
-    assert sources(tmp_path / "update") == {"New.java"}
+    assert repositories(tmp_path / "update", "train") == {"New.java": "my-repo"}
