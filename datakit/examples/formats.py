@@ -288,9 +288,9 @@ def _check_reversible(format: Format) -> None:
                 raise UsageError(
                     f"an order needs {P}, {M} and {S} once each; for several spans, the first two in lists."
                 )
-            neighbours = (pair for gap in gaps for pair in itertools.pairwise(gap))
-            if not sentinels or any(second != first + 1 for first, second in neighbours):
-                raise UsageError("parts that are not neighbours in the text need a sentinel between them.")
+            neighbors = (pair for gap in gaps for pair in itertools.pairwise(gap))
+            if not sentinels or any(second != first + 1 for first, second in neighbors):
+                raise UsageError("parts that are not neighbors in the text need a sentinel between them.")
             if not _same_text_order(gaps_by_sentinels.setdefault(sentinels, gaps), gaps):
                 raise UsageError("psm and spm cannot be told apart by their sentinels.")
 

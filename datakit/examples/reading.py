@@ -78,13 +78,16 @@ def index_examples(examples: Examples, tokenizer: Tokenizer, encoder: Encoder | 
             yield IndexedExample(*next(each), positions[low:high], sentinel_ids[low:high], decoded, offsets[start:])
 
 
-class SourceDocument(msgspec.Struct, gc=False):
+class OriginalDocument(msgspec.Struct, gc=False):
     """A document as `verify --source` reads it again."""
 
     source: str
     text: str
     repository: str  # Empty if the sources have moved.
     path: str
+
+
+SourceDocument = OriginalDocument  # moved
 
 
 class Mismatch(Exception):
@@ -118,7 +121,7 @@ class ExampleReader(ABC, Generic[S]):
         digests.add(example.source, example.piece, example.text(parsed.ranges))
 
     @abstractmethod
-    def matches(self, document: SourceDocument, settings: S, digests: DigestIndex) -> bool:
+    def matches(self, document: OriginalDocument, settings: S, digests: DigestIndex) -> bool:
         """Whether what was recorded for this document agrees with it. May raise `Mismatch`."""
 
     def documents_started(self, example: IndexedExample, parsed: ParsedExample) -> int:

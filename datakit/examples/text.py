@@ -14,7 +14,7 @@ from datakit.examples.infill.making import PieceMaker
 from datakit.examples.infill.reading import PieceReader
 from datakit.examples.kind import Kind, Maker
 from datakit.examples.pieces import SplitRules
-from datakit.examples.reading import IndexedExample, ParsedExample, SourceDocument
+from datakit.examples.reading import IndexedExample, OriginalDocument, ParsedExample
 from datakit.examples.settings import TokenizeCommand
 from datakit.shards.examples import Examples
 from datakit.shards.ledger import Ledger
@@ -40,20 +40,20 @@ class TextMaker(PieceMaker[TokenizeCommand]):
         texts = from_column(batch["content"])
         if own.suffix:
             texts = from_texts(texts.item(i).tobytes() + own.suffix.encode() for i in range(texts.size))
-        split = self.split(batch, texts, drop_long=own.overflow == "drop")
+        batch, tokens, pieces = self.split(batch, texts, drop_long=own.overflow == "drop")
         if own.overflow == "truncate":
-            lost = split.pieces[split.pieces["number"] > 0]
+            lost = pieces[pieces["number"] > 0]
             ledger.add("documents.truncated", (lost["number"] == 1).sum())
             ledger.add("tokens.truncated", (lost["stop"] - lost["first"]).sum())
-            split = split._replace(pieces=split.pieces[split.pieces["number"] == 0])
-        return self.finish(split, ledger)
+            pieces = pieces[pieces["number"] == 0]
+        return self.finish(batch, tokens, pieces, ledger, choose=None)
 
 
 class PlainTextReader(PieceReader[TokenizeCommand]):
     def read(self, example: IndexedExample) -> ParsedExample | None:
         return self.parse(example, self.after_bos(example)) if example.is_all_trained else None
 
-    def matches(self, document: SourceDocument, settings: TokenizeCommand, digests: DigestIndex) -> bool:
+    def matches(self, document: OriginalDocument, settings: TokenizeCommand, digests: DigestIndex) -> bool:
         pieces = digests.pieces(document.source)
         may_stop_early = settings.tokenize.overflow == "truncate"
         return self.pieces_give(pieces, document.text + settings.tokenize.suffix, may_stop_early)

@@ -24,7 +24,7 @@ from datakit.arrays.kernels import Array
 from datakit.errors import DatakitError
 from datakit.examples.digests import DigestIndex, DigestTables, DigestWriter, contains, digest
 from datakit.examples.kind import recorded_settings
-from datakit.examples.reading import ExampleReader, Mismatch, SourceDocument
+from datakit.examples.reading import ExampleReader, Mismatch, OriginalDocument
 from datakit.examples.repository.reading import repositories_and_paths
 from datakit.examples.settings import MakingSettings
 from datakit.runtime.run import Run
@@ -166,7 +166,7 @@ class Verifier:
             repositories, paths = repositories_and_paths(batch)
             if self.has_moved:
                 repositories = [""] * len(batch)
-            documents = list(map(SourceDocument, sources, batch["content"].to_pylist(), repositories, paths))
+            documents = list(map(OriginalDocument, sources, batch["content"].to_pylist(), repositories, paths))
             for comparison in comparisons:
                 comparison.compare(documents, reader, settings)
         _save(self._file(f"found-{number}"), [keys for comparison in comparisons for keys in comparison.found()])
@@ -205,12 +205,12 @@ class _SourceComparison:
         if is_from_0_1:
             self._likely_cause += " If not, datakit 0.1 read it differently: make the output again."
 
-    def compare(self, documents: list[SourceDocument], reader: ExampleReader[Any], settings: MakingSettings) -> None:
+    def compare(self, documents: list[OriginalDocument], reader: ExampleReader[Any], settings: MakingSettings) -> None:
         self._digests.look_up([document.source for document in documents])
         for document in documents:
             self._compare_one(document, reader, settings)
 
-    def _compare_one(self, document: SourceDocument, reader: ExampleReader[Any], settings: MakingSettings) -> None:
+    def _compare_one(self, document: OriginalDocument, reader: ExampleReader[Any], settings: MakingSettings) -> None:
         """What counts is the document's fate in the output, whatever the filters would do with it today."""
         pieces = len(self._digests.pieces(document.source))
         self.pieces_claimed += pieces

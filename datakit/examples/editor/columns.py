@@ -99,8 +99,7 @@ def snippet_columns(
 
     Only a batch that was regrouped by repository, and so has the column `section`, gets any.
     """
-    count = len(cursors.starts)
-    no_snippets = SnippetColumns([], np.zeros(count, np.int64), np.empty((count, 0), np.int64))
+    no_snippets = SnippetColumns([], np.zeros_like(cursors.starts), np.empty((len(cursors.starts), 0), np.int64))
     if "section" not in batch.schema.names:
         return no_snippets
     paths = [path or "" for path in batch["path"].to_pylist()]

@@ -15,7 +15,7 @@ from datakit.arrays.utf8 import starts_character
 from datakit.examples.infill.spans import line_end, lines_after, lines_before
 from datakit.tokenization.tokens import Tokens
 
-MOST_MIDDLE_BYTES = 700
+_MOST_MIDDLE_BYTES = 700
 
 # A document gets one span for so many bytes, within these bounds. The upper one keeps large files from dominating.
 _BYTES_FOR_SPAN = 1000
@@ -83,10 +83,10 @@ class Cursors(NamedTuple):
     keys: Array  # For the further random choices of each span.
 
 
-def choose_cursors(texts: Ragged, keys: Array, wanted: Array, most_bytes: int = MOST_MIDDLE_BYTES) -> Cursors:
+def choose_cursors(texts: Ragged, keys: Array, wanted: Array, most_bytes: int = _MOST_MIDDLE_BYTES) -> Cursors:
     """Several spans of at most `most_bytes` from each wanted document. `keys` decide them."""
     counts = np.clip(texts.lengths // _BYTES_FOR_SPAN, _FEWEST_SPANS, _MOST_SPANS) * wanted
-    found = _choose_cursors(texts.values, texts.offsets, keys, counts, min(most_bytes, MOST_MIDDLE_BYTES))
+    found = _choose_cursors(texts.values, texts.offsets, keys, counts, min(most_bytes, _MOST_MIDDLE_BYTES))
     order = np.argsort(found.starts)
     return Cursors(*(values[order] for values in found))
 
@@ -137,7 +137,7 @@ def _choose_cursors(data: Array, offsets: Array, keys: Array, counts: Array, mos
 @kernel
 def _cursor_weight(text: Array, cursor: int) -> float:
     """How likely a cursor is here. It is 0 inside a character or the indentation, and before a blank rest of line."""
-    next_visible = _skip_blanks(text, cursor, min(len(text), cursor + MOST_MIDDLE_BYTES))
+    next_visible = _skip_blanks(text, cursor, min(len(text), cursor + _MOST_MIDDLE_BYTES))
     if not starts_character(text[cursor]) or next_visible == len(text) or text[next_visible] in (_NEWLINE, _RETURN):
         return 0.0
     line = lines_before(text, cursor, max(0, cursor - _FARTHEST_LINE_START), 1)

@@ -14,7 +14,7 @@ from datakit.examples.editor.related import cut_chunks
 from datakit.examples.editor.requests import UNNAMED_SNIPPET, RequestLayout, as_served
 from datakit.examples.formats import MIDDLE, PREFIX, SUFFIX
 from datakit.examples.infill.reading import InfillReader, has_valid_labels
-from datakit.examples.reading import IndexedExample, ParsedExample, SourceDocument, TextRange
+from datakit.examples.reading import IndexedExample, OriginalDocument, ParsedExample, TextRange
 from datakit.examples.settings import InfillCommand
 from datakit.shards.examples import IGNORED
 
@@ -98,7 +98,7 @@ class EditorReader(InfillReader):
     def _without_space(self, text: bytes) -> bytes:
         return text.removeprefix(b" ") if self.encoder.leading_space else text
 
-    def matches(self, document: SourceDocument, settings: InfillCommand, digests: DigestIndex) -> bool:
+    def matches(self, document: OriginalDocument, settings: InfillCommand, digests: DigestIndex) -> bool:
         pieces = digests.pieces(document.source)
         if not pieces or [piece.number for piece in pieces] != list(range(len(pieces))):
             return False

@@ -198,7 +198,7 @@ def _insert(scores: Array, items: Array, score: float, item: int) -> None:
 def _gives_answer_away(
     data: Array, offsets: Array, own: int, start: int, stop: int, chunks: Chunks, chunk: int
 ) -> bool:
-    """Whether the chunk has a line of the answer between that line's own neighbours, as a copy of the file would."""
+    """Whether the chunk has a line of the answer between that line's own neighbors, as a copy of the file would."""
     other = chunks.documents[chunk]
     line = lines_before(data, start, offsets[own], 1)
     while line <= stop and line < offsets[own + 1]:

@@ -9,13 +9,11 @@ own line apart from the lines before it. (`format_prompt_infill` in its tools/se
 
 import enum
 from collections.abc import Callable, Container, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from datakit.errors import UsageError
 from datakit.examples.formats import PREFIX, REPOSITORY_LAYOUTS, SUFFIX, Format
-
-if TYPE_CHECKING:
-    from datakit.tokenization.tokenizer import Tokenizer
+from datakit.tokenization.tokenizer import Tokenizer
 
 # The spellings by which the server finds these sentinels (its src/llama-vocab.cpp).
 PREFIX_SENTINELS = (
@@ -86,7 +84,7 @@ class RequestLayout(NamedTuple):
         return ids
 
 
-def request_layout(format: Format, tokenizer: "Tokenizer", encode: Encode) -> RequestLayout:
+def request_layout(format: Format, tokenizer: Tokenizer, encode: Encode) -> RequestLayout:
     """`encode` gives the ids that the server has for a text."""
     vocab = tokenizer.vocab
     items: list[int | RequestField] = [] if tokenizer.bos_id is None else [tokenizer.bos_id]

@@ -174,10 +174,9 @@ def compile_format(format: Format | None, tokenizer: Tokenizer, seq_len: int) ->
     room = seq_len - (bos != _NO_BOS)
     if format is None:
         return CompiledFormat(np.zeros((1, 1, 1), np.int64), np.zeros((1, 1), np.int64), bos, eos, room)
-    shape = (len(format.orders), format.max_spans + 1)
     widest = max(len(format.layout(order, format.max_spans)) for order in format.orders) + 1
-    items = np.zeros((*shape, widest), np.int64)
-    sentinels = np.zeros(shape, np.int64)
+    sentinels = np.zeros((len(format.orders), format.max_spans + 1), np.int64)
+    items = np.zeros((*sentinels.shape, widest), np.int64)
     for i, order in enumerate(format.orders):
         for spans in range(1, format.max_spans + 1):
             layout = [tokenizer.vocab[item] if isinstance(item, str) else ~item for item in format.layout(order, spans)]

@@ -12,7 +12,7 @@ import itertools
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, Self
+from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
 import pyarrow as pa
@@ -139,12 +139,6 @@ class BaseMaker(Generic[S]):
             ledger.add("tokens.trained", np.count_nonzero(labels != IGNORED))
 
 
-class SplitBatch(NamedTuple):
-    batch: pa.RecordBatch  # The documents that could not be split are marked as dropped.
-    tokens: Tokens
-    pieces: Array
-
-
 class PieceMaker(BaseMaker[S]):
     """Splits documents into pieces, and makes an example of each. Plain text uses it too, with nothing infilled."""
 
@@ -152,7 +146,7 @@ class PieceMaker(BaseMaker[S]):
     rules: SplitRules
     has_labels = False
 
-    def split(self, batch: pa.RecordBatch, texts: Ragged, drop_long: bool = False) -> SplitBatch:
+    def split(self, batch: pa.RecordBatch, texts: Ragged, drop_long: bool) -> tuple[pa.RecordBatch, Tokens, Array]:
         """Tokenize the batch's texts, and split those that pass the token filters into pieces that fit a row."""
         tokens = self.encoder.tokenize(texts)
         batch = self.filter_by_tokens(batch, tokens)
@@ -165,11 +159,12 @@ class PieceMaker(BaseMaker[S]):
             characters = max(1, (self.rules.room - 1) // LONGEST_CHARACTER)
             tokens = self.encoder.loosen(tokens, unsplittable, characters)
             pieces, unsplittable = split_documents(tokens, keys, wanted, self.rules)
-        return SplitBatch(self.drop_unsplittable(batch, unsplittable), tokens, pieces)
+        return self.drop_unsplittable(batch, unsplittable), tokens, pieces
 
-    def finish(self, split: SplitBatch, ledger: Ledger, choose: ChooseSpans | None = None) -> Examples:
+    def finish(
+        self, batch: pa.RecordBatch, tokens: Tokens, pieces: Array, ledger: Ledger, choose: ChooseSpans | None
+    ) -> Examples:
         """Make each piece's example, and record the batch in the ledger. Without `choose`, all pieces are plain."""
-        batch, tokens, pieces = split
         groups = in_groups(tokens, pieces["first"])
         labels: list[Array] = []
         ids = join_groups(self._examples(tokens, pieces[group], ledger, choose, labels) for group in groups)
@@ -206,9 +201,9 @@ class InfillMaker(PieceMaker[InfillCommand]):
         self.rules = infill_rules(settings.infill, room, self.format.sentinels[:, : most_spans + 1])
 
     def make(self, batch: pa.RecordBatch, ledger: Ledger) -> Examples:
-        split = self.split(batch, from_column(batch["content"]))
-        with choosing_spans(split.batch, self.settings, ledger) as choose:
-            return self.finish(split, ledger, choose)
+        batch, tokens, pieces = self.split(batch, from_column(batch["content"]), drop_long=False)
+        with choosing_spans(batch, self.settings, ledger) as choose:
+            return self.finish(batch, tokens, pieces, ledger, choose)
 
 
 def infill_rules(settings: InfillSettings, room: int, sentinels: Array) -> SplitRules:

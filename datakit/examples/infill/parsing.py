@@ -86,11 +86,6 @@ GRAMMARS: dict[str, tuple[Grammar, ...]] = {
 _BY_EXTENSION = {("c", ".h"): (_CPP,), ("typescript", ".tsx"): (_TSX,)}
 
 
-class _Parse(NamedTuple):
-    tree: Tree
-    error_bytes: int
-
-
 def parse_file(data: bytes, language: str | None, path: str | None) -> Tree | str:
     """The first tree without errors that a grammar gives, or else that with the fewest; or why there is none."""
     if language not in GRAMMARS:
@@ -100,17 +95,19 @@ def parse_file(data: bytes, language: str | None, path: str | None) -> Tree | st
     if language == "kotlin" and not data.endswith(b"\n"):  # Its scanner never ends on an annotation in the last line.
         data += b"\n"
     extension = languages.key_of(path or "")
-    with_errors: list[_Parse] = []
+    with_errors: list[Tree] = []
     reasons = []
     for grammar in _BY_EXTENSION.get((language, extension), GRAMMARS[language]):
         found = _parse_within_budget(data, _load(grammar), grammar.has_macros)
         if isinstance(found, str):
             reasons.append(found)
-        elif found.tree.root_node.has_error:
+        elif found.root_node.has_error:
             with_errors.append(found)
         else:
-            return found.tree
-    return min(with_errors, key=lambda parsed: parsed.error_bytes).tree if with_errors else reasons[0]
+            return found
+    if len(with_errors) > 1:
+        return min(with_errors, key=_error_bytes)
+    return with_errors[0] if with_errors else reasons[0]
 
 
 @functools.cache
@@ -119,7 +116,7 @@ def _load(grammar: Grammar) -> Language:
     return Language(getattr(module, grammar.function)())
 
 
-def _parse_within_budget(data: bytes, grammar: Language, has_macros: bool) -> _Parse | str:
+def _parse_within_budget(data: bytes, grammar: Language, has_macros: bool) -> Tree | str:
     """The tree, or why there is none. It may have errors in up to half of the text."""
     if len(data) > _MOST_BYTES:
         return TOO_HARD
@@ -127,10 +124,7 @@ def _parse_within_budget(data: bytes, grammar: Language, has_macros: bool) -> _P
     tree = _run(Parser(grammar), budget)
     if budget.is_spent:
         return TOO_HARD
-    if tree is None:
-        return UNPARSED
-    error_bytes = _error_bytes(tree.root_node)
-    return UNPARSED if error_bytes > len(data) / 2 else _Parse(tree, error_bytes)
+    return UNPARSED if tree is None or _error_bytes(tree) > len(data) / 2 else tree
 
 
 def is_small_error(node: Node) -> bool:
@@ -232,10 +226,10 @@ class _Budget:
         return offset < min(expected, self._near_end)
 
 
-def _error_bytes(root: Node) -> int:
+def _error_bytes(tree: Tree) -> int:
     """The bytes of small error nodes, and of the loose tokens in large ones."""
     total = 0
-    waiting = [root] if root.has_error else []
+    waiting = [tree.root_node] if tree.root_node.has_error else []
     while waiting:
         node = waiting.pop()
         if is_small_error(node):

@@ -7,7 +7,7 @@ import numpy as np
 
 from datakit.examples.digests import DigestIndex, PieceDigest, pieces_match
 from datakit.examples.formats import Format, Gaps, split_layout
-from datakit.examples.reading import ExampleReader, IndexedExample, ParsedExample, S, SourceDocument, TextRange
+from datakit.examples.reading import ExampleReader, IndexedExample, OriginalDocument, ParsedExample, S, TextRange
 from datakit.examples.settings import InfillCommand
 from datakit.shards.examples import IGNORED
 from datakit.tokenization.tokenizer import Tokenizer
@@ -68,7 +68,7 @@ class InfillReader(PieceReader[InfillCommand]):
         parsed = self.parse(example, self.after_bos(example))
         return parsed if parsed and has_valid_labels(example, parsed) else None
 
-    def matches(self, document: SourceDocument, settings: InfillCommand, digests: DigestIndex) -> bool:
+    def matches(self, document: OriginalDocument, settings: InfillCommand, digests: DigestIndex) -> bool:
         return self.pieces_give(digests.pieces(document.source), document.text)
 
     def roles(self, parsed: ParsedExample) -> dict[int, str]:

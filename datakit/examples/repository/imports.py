@@ -156,8 +156,8 @@ class _ImportGraph:
             candidates = known.get(".".join(parts[:length]))
             if candidates:
                 place = bisect.bisect(candidates, importer)
-                neighbours = candidates[max(place - 1, 0) : place + 1]
-                return max(neighbours, key=lambda i: _shared_folders(file.path, self._files[i].path))
+                neighbors = candidates[max(place - 1, 0) : place + 1]
+                return max(neighbors, key=lambda i: _shared_folders(file.path, self._files[i].path))
         return None
 
 

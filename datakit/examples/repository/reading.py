@@ -11,7 +11,7 @@ import pyarrow as pa
 from datakit.examples.digests import DigestIndex, DigestWriter, digest, repository_digest
 from datakit.examples.formats import REPOSITORY_LAYOUTS, Format
 from datakit.examples.infill.reading import InfillReader, has_valid_labels
-from datakit.examples.reading import IndexedExample, ParsedExample, SourceDocument, TextRange
+from datakit.examples.reading import IndexedExample, OriginalDocument, ParsedExample, TextRange
 from datakit.examples.settings import InfillCommand
 from datakit.tokenization.tokenizer import Tokenizer
 
@@ -83,7 +83,7 @@ class RepositoryReader(InfillReader):
         for text in files[1:]:
             digests.add_unnamed(text, name)
 
-    def matches(self, document: SourceDocument, settings: InfillCommand, digests: DigestIndex) -> bool:
+    def matches(self, document: OriginalDocument, settings: InfillCommand, digests: DigestIndex) -> bool:
         texts = (document.repository, document.path + "\n", document.text)
         if _file_matches(digests, document.source, *map(str.encode, texts)):
             return True

@@ -55,7 +55,7 @@ _MOST_GAP_RATIO = 4
 _REMOTE_READS = 32  # At a time.
 
 
-class _Block(NamedTuple):
+class _FileBlock(NamedTuple):
     """A part of a scratch file, which can be fetched and checked on its own."""
 
     file: int  # The number in the file's name.
@@ -75,7 +75,7 @@ class _ListedFile(msgspec.Struct, array_like=True, gc=False):
     imports: list[str]
     size: int  # Of its text.
     document: Any  # Its text and the values of its other columns, until they are written to `block`.
-    block: _Block = _Block(0, 0, 0, 0)
+    block: _FileBlock = _FileBlock(0, 0, 0, 0)
 
     def sort_key(self) -> tuple[str, str, str]:
         return self.split, self.repository, self.path
@@ -92,12 +92,12 @@ T = TypeVar("T", _ListedFile, _Section)
 
 class _Gathered(msgspec.Struct):
     text_bytes: int
-    lists: list[tuple[int, _Block]]  # Each bucket that has files, and its `_ListedFile`s.
+    lists: list[tuple[int, _FileBlock]]  # Each bucket that has files, and its `_ListedFile`s.
     account: Account
 
 
 class _Ordered(msgspec.Struct):
-    portions: list[tuple[str, int, _Block]]  # Each one's split, bytes of text and `_Section`s.
+    portions: list[tuple[str, int, _FileBlock]]  # Each one's split, bytes of text and `_Section`s.
     in_several_splits: list[str]  # Repositories. A bucket has all files of each, whatever their split.
 
 
@@ -113,7 +113,7 @@ class RepositoryPortion:
     number: int
     size: int
     folder: str
-    sections: _Block
+    sections: _FileBlock
     marks_sections: bool
 
     @property
@@ -250,7 +250,7 @@ def _order_tasks(gathered: list[_Gathered], settings: InfillCommand, folder: str
     ]
 
 
-def _order(folder: str, lists: list[_Block], bucket: int, section_bytes: int, task_bytes: int) -> _Ordered:
+def _order(folder: str, lists: list[_FileBlock], bucket: int, section_bytes: int, task_bytes: int) -> _Ordered:
     files = []
     for data in _fetch(storage.join(folder, "texts"), lists):
         files += msgspec.msgpack.decode(data, type=list[_ListedFile])
@@ -291,14 +291,14 @@ def _up_to(items: Iterable[T], most_bytes: int) -> Iterator[list[T]]:
         yield group
 
 
-def _write_block(scratch: storage.NewFile, number: int, value: Any) -> _Block:
+def _write_block(scratch: storage.NewFile, number: int, value: Any) -> _FileBlock:
     data = msgspec.msgpack.encode(value)
-    block = _Block(number, scratch.size, len(data), xxhash.xxh3_64_intdigest(data))
+    block = _FileBlock(number, scratch.size, len(data), xxhash.xxh3_64_intdigest(data))
     scratch.write(data)
     return block
 
 
-def _fetch(stem: str, blocks: Sequence[_Block]) -> list[bytes]:
+def _fetch(stem: str, blocks: Sequence[_FileBlock]) -> list[bytes]:
     """The bytes of each block, from the files whose names start with `stem`. Close neighbors are read together."""
     ranges: list[tuple[str, int, int]] = []
     range_numbers = {}
