@@ -32,11 +32,12 @@ def with_tokens(name, folder, *tokens):
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     out = tmp_path_factory.mktemp("real") / "out"
-    manifest = infill(STDLIB_JSON, out, lang="python", preset="editor", context="none")
+    manifest = infill(STDLIB_JSON, out, lang="python", filters="none", preset="editor", context="none")
     return out, manifest, requests(out)
 
 
 def test_each_example_is_an_excerpt_in_whole_lines(real):
+    assert real[2]
     for request in real[2]:
         text = (STDLIB_JSON / request.source).read_text()
         assert "\n" + request.prefix + request.middle + request.suffix in "\n" + text

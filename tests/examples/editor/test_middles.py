@@ -11,7 +11,7 @@ from tests.examples.editor.test_examples import infill
 from tests.inspecting.support import command, inspected
 from tests.outputs import examples, shard_bytes
 
-FLAGS = {"lang": "python", "preset": "editor", "middles": 6}
+FLAGS = {"lang": "python", "filters": "none", "preset": "editor", "middles": 6}
 
 
 def test_earlier_middles_end_their_lines_and_only_the_last_has_a_stop_token(tmp_path):
@@ -69,5 +69,16 @@ def test_settings_that_cannot_work_are_refused(tmp_path, flags, message):
 
 
 def test_the_command_takes_a_flag_that_needs_its_preset(tmp_path):
-    words = ["--preset", "editor", "--middles", 3, "--context", "related", "--tokenizer", small.folder("gpt2")]
+    words = [
+        "--preset",
+        "editor",
+        "--middles",
+        3,
+        "--context",
+        "related",
+        "--filters",
+        "none",
+        "--tokenizer",
+        small.folder("gpt2"),
+    ]
     assert "in a middle" in command("infill", STDLIB_JSON, "--lang", "python", *words, "--out", tmp_path / "out")
