@@ -13,7 +13,6 @@ from datakit.adapting.folder import AdaptFolder, AdaptRecord, as_saved
 from datakit.adapting.settings import read_flags
 from datakit.errors import UsageError, require
 from datakit.sources.arguments import Paths, source_list
-from datakit.trainers.run_folder import remove_run
 
 if TYPE_CHECKING:
     from datakit.adapting.stages import Stages
@@ -68,8 +67,7 @@ def _start_afresh(folder: AdaptFolder, record: AdaptRecord, stages: "Stages") ->
             stages.rehearse(AdaptFolder(folder.staging))
         folder.clear_staging()
     if folder.record():
-        folder.remove_report()
-        remove_run(folder.path)
+        folder.remove_training()
     folder.start(record)
 
 

@@ -1,6 +1,7 @@
 """adapt's --out: a trainer's folder, with the data and the report beside the model, and a record of what is done."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from datakit.errors import DatakitError, UsageError
 from datakit.evaluation.scores import Answer
 from datakit.runtime.folders import Folder
 from datakit.trainers import checkpoint
+from datakit.trainers.run_folder import ADAPTER, FINAL, RunFolder, RunRecord
 
 _PREDICTIONS = "predictions.jsonl"
 _PAGE = "report.html"
@@ -37,7 +39,7 @@ class AdaptFolder(Folder[AdaptRecord]):
         super().__init__(path, "adapt.json", AdaptRecord)
         self.clean = os.path.join(path, "clean")
         self.data = os.path.join(path, "data")
-        self.final = os.path.join(path, "final")
+        self.final = os.path.join(path, FINAL)
         self.metrics = os.path.join(path, "metrics.jsonl")
         self.page = os.path.join(path, _PAGE)
         self.export = os.path.join(path, "gguf")  # Only named in the commands that serve the model.
@@ -94,3 +96,19 @@ class AdaptFolder(Folder[AdaptRecord]):
     def remove_report(self) -> None:
         self.register(_PREDICTIONS, _PAGE, _REPORT)  # The marker of release 0.1 lists no files.
         self.remove()
+
+    def remove_training(self) -> None:
+        """Remove the report and all that the trainer wrote. Its marker stays, since the user's files may stay too."""
+        run = RunFolder(self.path)
+        if run.record():
+            run.claim()  # This lists the files of a run of release 0.1.
+        listed = run.files()
+        for path in [*Path(self.path).glob(f"{FINAL}/*.safetensors"), *Path(self.path).glob(f"{ADAPTER}/*")]:
+            if path.relative_to(self.path).as_posix() not in listed:
+                raise DatakitError(
+                    f"{path}: datakit did not write it, and it would pass for the new model's. Move it away."
+                )
+        self.remove_report()
+        if run.record():
+            run.remove()
+            run.save(RunRecord(os.urandom(8).hex()))

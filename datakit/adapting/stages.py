@@ -23,7 +23,7 @@ from datakit.adapting.report import FEWEST_MASKS, CodeCounts, Gains, Report, jud
 from datakit.adapting.settings import STAGES, AdaptSettings, Flags, StageFlags, duration
 from datakit.commands.clean import clean
 from datakit.commands.infill import infill
-from datakit.errors import DatakitError, UsageError
+from datakit.errors import DatakitError, UsageError, require
 from datakit.evaluation.model import Query, SavedModel
 from datakit.evaluation.prompts import PrefixPrompting
 from datakit.evaluation.scores import FEWEST_FILES
@@ -39,6 +39,7 @@ from datakit.shards.output import MANIFEST, open_output, open_tokens
 from datakit.sources.corpus import TRAIN
 from datakit.sources.portions import VALIDATION
 from datakit.trainers import ddp
+from datakit.trainers.export import prepare_repository
 from datakit.trainers.model import skeleton
 from datakit.trainers.plan import load_config
 from datakit.trainers.ranks import best_precision, device_name
@@ -195,6 +196,9 @@ class Stages:
             self._infill(folder)
         self._check_masks(folder)
         with _stage("train"):
+            prepare_repository(self._trainer)
+            if self._trainer.wandb:
+                require("wandb", "wandb")
             _train_in_memory(
                 self._trainer_flags(folder) | {"steps": 1, "eval_rows": 1, "wandb": None, "push_to_hub": None}
             )

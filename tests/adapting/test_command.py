@@ -234,6 +234,11 @@ def test_overwrite_removes_only_what_datakit_wrote(copied):
         path.write_text("mine")
     with pytest.raises(DatakitError, match="holds the input"):
         datakit.adapt("my-repo", out=copied, overwrite=True, **FIRST | {"model": copied / "final"})
+    (copied / "final/mine.safetensors").write_text("mine")
+    with pytest.raises(DatakitError, match=r"mine\.safetensors.*Move it away"):
+        datakit.adapt("my-repo", out=copied, overwrite=True, **FIRST)
+    (copied / "final/mine.safetensors").unlink()
+    assert (copied / "final/model.safetensors").exists()
     report = datakit.adapt("my-repo", out=copied, overwrite=True, keep_secrets=True, **FIRST | {"model": "plain"})
     assert [path.read_text() for path in own] == ["mine"] * len(own)
     assert report["base"]["format"] == "left to right" and len(support.metrics(copied)) == 4
@@ -283,12 +288,13 @@ def settings_of(out, stage):
     return json.loads(Path(out, stage, "manifest.json").read_text())["settings"]
 
 
-def test_the_manuals_config_reaches_each_stage_and_too_short_times_are_named_at_the_start(work):
+def test_the_manuals_config_reaches_each_stage_and_too_short_times_are_named_at_the_start(work, caplog):
+    caplog.set_level("INFO", "datakit")
     [config] = blocks(PAGE, "toml")
     Path("adapt.toml").write_text(config.replace("30m", "0s"))
     result = invoke(*shown(PAGE)[1][1:], "--max-time", "0.001s")
     assert result.exit_code == 0
-    opening = result.stderr.partition("Stage 1")[0]
+    opening = caplog.text.partition("Stage 1")[0]
     assert "too short to learn" in opening and "too short to tell" in opening
     assert settings_of("adapted-32", "clean")["threshold"] == 0.8
     assert settings_of("adapted-32", "data")["context"] == "none"

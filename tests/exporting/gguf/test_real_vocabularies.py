@@ -55,8 +55,8 @@ def split(pattern):
     return pre_tokenizers.Split(Regex(pattern), "isolated")
 
 
-def add(tokenizer, tokens, special):
-    tokenizer.add_tokens([AddedToken(token, special=special, normalized=False) for token in tokens])
+def add(tokenizer, tokens, special, normalized=False):
+    tokenizer.add_tokens([AddedToken(token, special=special, normalized=normalized) for token in tokens])
 
 
 def qwen():
@@ -75,7 +75,7 @@ def deepseek():
     patterns = [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+"]
     splitters = [*map(split, patterns), pre_tokenizers.Digits(individual_digits=True)]
     tokenizer, tokens = byte_level("deepseek-coder", 32_000, splitters)
-    add(tokenizer, tokens[32_000:32_013], special=False)
+    add(tokenizer, tokens[32_000:32_013], special=False, normalized=True)
     add(tokenizer, tokens[32_013:32_015], special=True)
     add(tokenizer, tokens[32_015:32_022], special=False)
     return tokenizer, {"bos_token": tokens[32_013], "eos_token": tokens[32_014], "add_bos_token": True}
