@@ -3,6 +3,7 @@
 The folder's shards are linked again and again until there are 10,000, and served by an S3 server on loopback that
 delays each reply by 50 ms and does not limit the bandwidth. litData gets the same rows, padded, in one chunk for each
 shard. The two shuffle differently: the Loader draws each row from all the data, and litData from one chunk at a time.
+litData also fetches chunks far ahead, so its bytes fetched for each byte used fall as --steps grows.
 """
 
 import argparse
