@@ -22,6 +22,7 @@ from datakit.shards.files import RowShape, read_rows
 from datakit.shards.manifest import ALL_KINDS, TOKEN_KINDS, OutputKind, Shard
 from datakit.shards.output import (
     MAKE_AGAIN,
+    MANIFEST,
     SAVED_TOKENIZER_FILES,
     TOKENIZER,
     Output,
@@ -53,8 +54,8 @@ def plan_megatron(output: TokenOutput) -> ExportPlan:
     """Megatron's indexed dataset: for each split, the ids end to end in `.bin`, and each example's place in `.idx`."""
     if output.manifest.labels:
         raise DatakitError(
-            f"{output.folder}: has labels, and Megatron's format has none, so the tokens that the labels leave out "
-            "(such as the user's side of a chat) would be trained on. Train with datakit.PackedDataset, or use "
+            f"{output.path(MANIFEST)}: this data has labels, and Megatron's format has none, so it would train on the "
+            "tokens that they leave out, such as the user's side of a chat. Train with datakit.PackedDataset, or use "
             "--to parquet."
         )
     splits = [_MegatronSplit(output, split) for split in output.splits]

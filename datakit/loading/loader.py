@@ -1,7 +1,6 @@
 """The Loader: batches for training, with the same global batch at each step whatever the number of ranks."""
 
 import itertools
-import logging
 import math
 import numbers
 import os
@@ -76,7 +75,6 @@ class Loader:
 
         outputs = [open_tokens(folder) for folder in mix]
         self._folders = [output.folder for output in outputs]
-        self._split = split
         self._reader = RowReader(outputs, split)
         self.seq_len = self._reader.seq_len
         self.rows = sum(epoch_rows(output, split) for output in outputs)
@@ -162,15 +160,13 @@ class Loader:
         self.step = state["step"]
         self._order = saved_order or self._first_order(self.seed)
 
-    def continue_from(
-        self, state: Mapping[str, Any], mix: Mapping[Any, float] | None = None, split: str | None = None
-    ) -> None:
+    def continue_from(self, state: Mapping[str, Any]) -> None:
         """Start a new stage at step 0, going on in each source where the run that saved `state` stopped.
 
         The mix, the seed and the batch size may all differ. A source is known by its contents, and a new one starts at
-        its beginning. Release 0.1.0 did not record the sources of a mix: for its states, pass their `mix` and `split`.
+        its beginning. Release 0.1.0 did not record the sources of a mix, so only the same mix can go on from its state.
         """
-        earlier = _saved_order(state) or self._unrecorded_order(state, mix, split or self._split)
+        earlier = _saved_order(state) or self._unrecorded_order(state)
         places = _whole("step", state["step"], 0) * state["global_batch_size"]
         self._order = self._first_order(self.seed).following(earlier, places)
         self.step = 0
@@ -195,19 +191,10 @@ class Loader:
     def _first_order(self, seed: int) -> RowOrder:
         return RowOrder.first(self._source_fingerprints, self._shares, seed)
 
-    def _unrecorded_order(self, state: Mapping[str, Any], mix: Mapping[Any, float] | None, split: str) -> RowOrder:
-        """The order of a first stage whose state lists no sources."""
+    def _unrecorded_order(self, state: Mapping[str, Any]) -> RowOrder:
+        """The order of a first stage whose state lists no sources. A single source has the state's own fingerprint."""
         if state["fingerprint"] == self._fingerprint:
             return self._first_order(state["seed"])
-        if mix and len(mix) > 1:
-            try:
-                earlier = Loader(mix, split, state["global_batch_size"], seed=state["seed"])
-                earlier.load_state_dict(state)
-                return earlier._order
-            except DatakitError as error:
-                logging.getLogger("datakit").warning(
-                    "Where the last stage stopped is not known, so each source starts at its beginning. %s", error
-                )
         return RowOrder.first([state["fingerprint"]], [1], state["seed"])
 
     def _read_ahead(self, wanted: Iterator[Array]) -> Iterator[Batch]:

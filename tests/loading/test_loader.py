@@ -8,7 +8,6 @@ import threading
 import tracemalloc
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -20,7 +19,7 @@ from datakit.arrays.ragged import to_arrow, to_lists
 from datakit.errors import UsageError
 from datakit.loading import reader
 from datakit.loading.loader import locate_batch
-from datakit.shards.files import read_shard, write_shard
+from datakit.shards.files import read_shard
 from tests.loading.support import numbered, numbers, steps, take, write_output
 from tests.outputs import edit_manifest
 
@@ -237,7 +236,9 @@ def test_offsets_and_lengths_are_checked_before_they_are_followed(tmp_path, offs
         "seq_lengths": to_lists(to_arrow(np.array(lengths, np.int32)), np.arange(3)),
     }
     batch = pa.record_batch(columns)
-    shard = write_shard(numbered(tmp_path, 2), "train/data-00000.arrow", "train", batch.schema, [batch])
-    edit_manifest(tmp_path, lambda manifest: manifest.update(shards=[msgspec.to_builtins(shard)]))
+    path = Path(numbered(tmp_path, 2), "train/data-00000.arrow")
+    with pa.ipc.new_stream(str(path), batch.schema) as stream:
+        stream.write_batch(batch)
+    edit_manifest(tmp_path, lambda manifest: manifest["shards"][0].update(bytes=path.stat().st_size))
     with pytest.raises(DatakitError, match=r"data-00000.arrow: row 0 is damaged"):
         list(Loader(tmp_path).evaluation())

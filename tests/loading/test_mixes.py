@@ -78,21 +78,17 @@ def test_a_later_stage_resumes_from_its_own_state(folders, sources):
     assert take(batches, 4) == steps(first, 5, 9)
 
 
-def test_a_state_that_lists_no_sources_is_continued_too(folders, caplog):
+def test_a_state_that_lists_no_sources_is_continued_too(folders):
     a, b, _ = folders
-    mix = {a: 1, b: 2}
-    first = Loader(mix, global_batch_size=6, seed=1)
-    seen = take(first, 4)
-    state = {name: value for name, value in saved(first).items() if name != "sources"}
+    first = Loader({a: 1, b: 2}, global_batch_size=6, seed=1)
+    take(first, 4)
+    same_mix = Loader({a: 1, b: 2}, global_batch_size=6)
+    same_mix.continue_from({name: value for name, value in saved(first).items() if name != "sources"})
+    assert take(same_mix, 3) == steps(first, 4, 7)
 
-    same = Loader(mix, global_batch_size=6)
-    same.continue_from(state)
-    assert take(same, 3) == steps(first, 4, 7)
-    other = Loader(b, global_batch_size=1)
-    other.continue_from(state, mix)
-    assert sorted(of_source(seen, 200) + take(other, 14)) == list(range(200, 230))
-    assert not caplog.text
-
-    other.continue_from(state, {"gone": 1, b: 2})
-    assert other.rows_read(0) == [0]
-    assert "starts at its beginning" in caplog.text
+    alone = Loader(b, global_batch_size=4, seed=1)
+    seen = take(alone, 4)
+    assert "sources" not in saved(alone)
+    mixed = Loader({a: 1, b: 1}, global_batch_size=2)
+    mixed.continue_from(saved(alone))
+    assert sorted(seen + of_source(take(mixed, 14), 200)) == list(range(200, 230))
