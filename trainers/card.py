@@ -42,8 +42,10 @@ class TrainingHistory:
             self._base = earlier["base_model"]
             self._earlier_stages = earlier["stages"]
         else:
-            self._base = settings.model if not settings.from_scratch and _is_on_hub(settings.model) else None
-            self._earlier_stages = [_UNRECORDED_STAGE] if origin and checkpoint.is_checkpoint(origin) else []
+            from_checkpoint = origin is not None and checkpoint.is_checkpoint(origin)
+            base = checkpoint.read_state(origin).base if origin and from_checkpoint else origin
+            self._base = base if base and _is_on_hub(base) else None
+            self._earlier_stages = [_UNRECORDED_STAGE] if from_checkpoint else []
         self._sources = [_describe_data(output, settings.split) for output in data.outputs]
 
     def at(self, step: int, tokens: int) -> Facts:

@@ -31,9 +31,8 @@ import numpy as np
 from datakit.errors import DatakitError, UsageError, require
 from datakit.loading.rows import Batch
 from datakit.settings import recorded
-from datakit.shards.output import DOCUMENTS
 from datakit.trainers import checkpoint, export, weights
-from datakit.trainers.card import TrainingHistory
+from datakit.trainers.card import STAGES_FILE, TrainingHistory
 from datakit.trainers.data import TrainingData, trained_tokens
 from datakit.trainers.model import is_out_of_memory, skeleton
 from datakit.trainers.plan import plan_model, plan_next_stage
@@ -175,6 +174,8 @@ class Run:
         checkpoint.check_next_stage(earlier, {name: self._state.settings[name] for name in fixed})
         self.checkpoint = earlier
         self.data.loader.continue_from(checkpoint.read_state(earlier).loader)
+        if not any(self.data.loader.rows_read(0)) and not os.path.exists(os.path.join(earlier, STAGES_FILE)):
+            log.warning(f"{earlier} is too old to name its sources. Any that it read in a mix now start over.")
 
     def _plan_model(self) -> None:
         settings = self.settings
@@ -226,14 +227,14 @@ class Run:
 
     def _open_folder(self) -> Reporter:
         folder = self.folder
-        run_id = folder.claim().datakit_run
+        record = folder.claim()
         if self.step == 0 and self._state.base != os.path.abspath(self._path(INITIAL_MODEL)):
             folder.remove(INITIAL_MODEL)  # Left by an attempt with another --model, which saved nothing.
-        if self.step == 0 or not folder.files(DOCUMENTS):
+        if self.step == 0 or not record.settings:  # A run of datakit 0.1 has recorded nothing yet.
             earlier_model = self.checkpoint or (None if self.settings.from_scratch else self.settings.model)
             folder.list_documents(self.data.outputs, self.settings.split, earlier_model)
         folder.note(settings=self.data.batch_settings(), loader=self.data.loader.state_dict() | {"step": 0})
-        reporter = Reporter(self._stack, self.settings, folder.path, run_id, self.step)
+        reporter = Reporter(self._stack, self.settings, folder.path, record.datakit_run, self.step)
         folder.register(*(f"{TENSORBOARD}/{path.name}" for path in Path(self._path(TENSORBOARD)).glob("events.out.*")))
         return reporter
 

@@ -114,12 +114,3 @@ def run_of(model: str) -> str | None:
     if path.parent.name == CHECKPOINTS:
         return str(path.parents[1])
     return str(path.parent) if path.name in (FINAL, ADAPTER, INITIAL_MODEL) else None
-
-
-def remove_run(out: str) -> None:
-    """Remove all that a trainer wrote in this folder, and nothing else."""
-    folder = RunFolder(out)
-    if folder.record():
-        folder.claim()
-        folder.remove()
-        folder.remove_marker()

@@ -36,6 +36,7 @@ def stages(tmp_path_factory):
         datakit.infill(write_table("c", "go", "Apache-2.0", 5), out="acme/second", **options)
         quick = {"steps": 2, "global_batch_size": 2, "eval_split": "none"}
         train_here(data="acme/first", model="tiny", from_scratch=True, out="acme/one", **quick)
+        Path("acme/clean").rename("moved")  # As on a machine that has only the shards.
         second = {"data": ["acme/second=3", "acme/first=1"], "from_checkpoint": "acme/one", "out": "acme/two"}
         train_here(**second, **quick, max_time="0s")
         train_here(**second, **quick)

@@ -52,5 +52,5 @@ def test_a_step_leaves_no_tensor_on_the_cpu_and_reads_no_value(tiny, tmp_path, a
 
 def test_a_tensor_that_is_left_on_the_cpu_is_caught(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(loss, "to_device", lambda array, _device: torch.from_numpy(array))
-    with pytest.raises(RuntimeError, match="different devices"):
+    with pytest.raises(RuntimeError, match="same device"):
         take_step(tmp_path, tiny["data"], "llama", 0)

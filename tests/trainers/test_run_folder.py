@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from datakit import DatakitError
-from datakit.trainers.run_folder import RunFolder, remove_run
+from datakit.trainers.run_folder import RunFolder
 from tests.trainers.support import saved_steps, train_here
 
 
@@ -64,7 +64,8 @@ def test_going_on_and_removing_leave_the_files_of_the_user(run, lists_its_files)
     train_here(**run, steps=3, keep_last=1)
     assert (out / "final/model.safetensors").read_bytes() != weights
     assert saved_steps(out) == [3]
-    remove_run(str(out))
+    RunFolder(str(out)).remove()
+    RunFolder(str(out)).remove_marker()
     assert files(out) == dict.fromkeys(mine, b"mine")
 
 

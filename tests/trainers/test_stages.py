@@ -1,6 +1,8 @@
 """Runs that start from another run's checkpoint, through `ddp` in this process."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -92,6 +94,15 @@ def test_a_next_stage_reads_the_rows_that_earlier_ones_have_not(tiny, tmp_path, 
     rows = [batch["input_ids"].tobytes() for batch in Loader(tiny["data"], "train", 1).evaluation()]
     assert sorted(row for row in read if row in rows) == sorted(rows)
     assert "going on after the 0.636 epochs of earlier stages" in (tmp_path / "three/train.log").read_text()
+
+
+def test_a_stage_after_a_stored_checkpoint_goes_on_in_its_data_and_says_what_is_not_known(tmp_path):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    earlier = shutil.copytree(fixtures / "released/0550619/runs/fsdp", tmp_path / "earlier")
+    train_here(data=fixtures / "v1/examples", from_checkpoint=earlier, out=tmp_path / "next", steps=1)
+    assert "going on after" in (tmp_path / "next/train.log").read_text()
+    assert "did not record its data" in (tmp_path / "next/final/README.md").read_text()
+    assert str(earlier) in json.loads((tmp_path / "next/run.json").read_text())["unlisted"]
 
 
 def test_a_next_stage_may_change_the_rotary_base(tiny, first, tmp_path):
