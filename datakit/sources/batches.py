@@ -21,6 +21,7 @@ from datakit.sources.inputs import BadDocument, Damaged, Input, check_unchanged,
 from datakit.sources.settings import SourceSettings
 
 UNREADABLE = "unreadable"
+TOO_LARGE = "too_large"
 MAX_ROWS = 1 << 15
 
 _ROW_BYTES = BATCH_BYTES // MAX_ROWS  # What a document counts for besides its text.
@@ -56,9 +57,7 @@ def dropped(source: str | int, place: str, problem: BadDocument | Damaged) -> So
 
 
 def too_large(settings: SourceSettings) -> BadDocument:
-    return BadDocument(
-        f"Over {settings.max_document_bytes:,} bytes. Raise --max-document-bytes to keep it.", "too_large"
-    )
+    return BadDocument(f"Over {settings.max_document_bytes:,} bytes. Raise --max-document-bytes to keep it.", TOO_LARGE)
 
 
 def strings(values: Sequence[str | None]) -> pa.Array:

@@ -19,9 +19,9 @@ import pyarrow as pa
 from datakit.chats import columns as chat_columns
 from datakit.documents import ATTRIBUTES, SCHEMA
 from datakit.errors import DatakitError
-from datakit.sources.batches import strings
+from datakit.sources.batches import TOO_LARGE, strings
 from datakit.sources.formats import TABLES, reader_of
-from datakit.sources.inputs import Damaged, Input, collecting_notes, valid_name
+from datakit.sources.inputs import BadDocument, Damaged, Input, collecting_notes, valid_name
 from datakit.sources.settings import SourceSettings
 from datakit.sources.streams import encode
 
@@ -179,9 +179,13 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _first_records(input: Input, settings: SourceSettings, count: int) -> Iterator[dict[str, Any]]:
-    """Damage is left for the scan to report."""
+    """Damage is left for the scan to report. A record that is too large ends the look, if it has seen any other."""
+    has_keys = False
     with contextlib.suppress(Damaged):
         for _, _, record in itertools.islice(reader_of(input).records(input, settings), count):
+            if has_keys and isinstance(record, BadDocument) and record.reason == TOO_LARGE:
+                return
+            has_keys = has_keys or isinstance(record, dict)
             yield record if isinstance(record, dict) else {}
 
 

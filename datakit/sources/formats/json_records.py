@@ -29,7 +29,7 @@ _WRAPPER = re.compile(
     rb'\s*\{\s*(?:%s,\s*)*"(data|records|rows|items|examples|instances|documents)"\s*:\s*(?=\[)' % _PLAIN_MEMBER
 )
 _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
-_DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
+_DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 # Python refuses integers of thousands of digits, which must not matter in a column that is not read.
 _LENIENT = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits) if len(digits) < 100 else float(digits))
@@ -209,15 +209,18 @@ def _by_brackets(stream: Iterable[bytes], record_depth: int, limit: int) -> _Unp
             lines_held += piece.count(b"\n")
             if len(held) <= limit:
                 held += piece
+                if len(held) > limit:  # It is said at once, so that a look at the file need not pass over it.
+                    number += 1
+                    yield number, line, None
             if depth is None or not held:
                 continue
-            if depth == record_depth and (len(held) > limit or _is_one_value(held)):
+            is_wrapper = depth == 1 < record_depth and _is_wrapper_member(held, number)
+            is_record = depth == record_depth and (len(held) > limit or _is_one_value(held))
+            if not is_record and not is_wrapper:
+                raise Damaged("the quotes or brackets here do not match, or the record is outside the array. Mend it.")
+            if is_record and len(held) <= limit:
                 number += 1
-                yield number, line, held if len(held) <= limit else None
-            elif not (depth == 1 < record_depth and _is_wrapper_member(held, number)):
-                raise Damaged(
-                    "the quotes or brackets of this record do not match, or it lies outside the array. Mend it."
-                )
+                yield number, line, held
             line += lines_held
             held = bytearray()
             lines_held = 0
@@ -247,12 +250,15 @@ def _pieces(stream: Iterable[bytes], record_depth: int) -> Iterator[tuple[bytes,
         # With the escapes blanked out, a mark is inside a string if an odd number of quotes precedes it.
         plain = (escape + chunk).replace(b"\\\\", b"  ").replace(b'\\"', b"  ")[len(escape) :]
         escape = b"\\" if plain.endswith(b"\\") else b""
+        if quotes % 2 and b'"' not in plain:
+            yield chunk, None
+            continue
         places = np.flatnonzero(np.frombuffer(plain.translate(_IS_MARK), bool))
-        marks = np.frombuffer(plain, np.uint8)[places]
+        marks = np.frombuffer(plain, np.uint8).take(places)
         is_quote = marks == ord('"')
-        is_structure = ((quotes + np.cumsum(is_quote)) % 2 == 0) & ~is_quote
-        steps = _DEPTH_STEP[marks] * is_structure
-        depths = depth + np.cumsum(steps)
+        is_structure = (np.logical_xor.accumulate(is_quote) == bool(quotes % 2)) & ~is_quote
+        steps = _DEPTH_STEP.take(marks) * is_structure
+        depths = depth + np.cumsum(steps, dtype=np.int32)
         cuts = is_structure & (depths <= record_depth)
         start = 0
         for place, step, after in zip(places[cuts].tolist(), steps[cuts].tolist(), depths[cuts].tolist(), strict=True):
@@ -260,8 +266,8 @@ def _pieces(stream: Iterable[bytes], record_depth: int) -> Iterator[tuple[bytes,
             yield (chunk[start : place + 1], after) if closes_record else (chunk[start:place], after - step)
             start = place + 1
         yield chunk[start:], None
-        quotes += int(is_quote.sum())
-        depth += int(steps.sum())
+        quotes += np.count_nonzero(is_quote)
+        depth += int(steps.sum(dtype=np.int32))
     if depth or quotes % 2:
         raise Damaged("a quote or a bracket here is never closed. Mend the record, or fetch the file again.")
     yield b"", depth
