@@ -10,11 +10,13 @@ LOCK_FILE = (
     extensions("lock", "lockfile", r"lock\.(?:json|ya?ml|hcl)"),
     files(
         r"(?:package|pnpm|npm|conda|packages)-lock\.(?:json|ya?ml)|npm-shrinkwrap\.json|go(?:\.work)?\.sum",
-        r"package\.resolved|pylock(?:\.[\w-]+)?\.toml|cabal\.project\.freeze|gradle/verification-metadata\.xml",
+        r"(?:package|cartfile)\.resolved|pylock(?:\.[\w-]+)?\.toml|cabal\.project\.freeze|project\.assets\.json",
+        r"gradle/verification-metadata\.xml|\.pnp\.(?:c?js|loader\.mjs|data\.json)",
     ),
+    files(r"(?:Julia)?Manifest\.toml"),
 )
 
-MINIFIED = (r"[.-]min\.(?:[cm]?js|css)(?:\.map)?$",)
+MINIFIED = (r"[.-]min\.(?:[cm]?js|css)$",)
 
 _WEB_LIBRARIES = (
     r"jquery(?:[.-](?:ui|slim|min|\d++))*+",
@@ -28,7 +30,8 @@ VENDORED = (
         r"node_modules|bower_components|jspm_packages|\.yarn|\.pnpm-store|flow-typed",
         r"site-packages|dist-packages|\.venv|\.tox|\.nox|\.eggs|__pypackages__|conda-meta|lib/python\d\.\d+",
         r"\.?v?env[\d._-]*/(?:bin|lib64|include|share)",
-        r"\.terraform|elm-stuff|\.cargo/registry|pkg/mod|\.dart_tool",
+        r"\.terraform|elm-stuff|\.cargo/registry|pkg/mod|\.dart_tool|\.build/checkouts|(?:renv|packrat)/lib(?:rary)?",
+        r"vcpkg_installed|_deps|lua_modules|library/packagecache|wwwroot/lib|packages/[\w.]+(?:\.\d+){3}",
         # What projects and build tools copy in.
         r"(?:third|3rd)[-_]?party|gradle/wrapper|\.mvn/wrapper",
     ),
@@ -47,23 +50,28 @@ LIKELY_VENDOR_FOLDER = (folders("vendors|extern"), top_folders("deps|dependencie
 # In a package such as com/shop/vendor, or among an application's views, the word is the project's own subject.
 OWN_VENDOR_FOLDER = (
     folders(
-        rf"(?:src/\w+/(?:java|kotlin|scala|groovy)|app/(?:views|controllers|models))/(?:{PART}+/){{0,20}}(?:vendors?|extern)"
+        r"(?:src/\w+/(?:java|kotlin|scala|groovy)|src/(?:pages|components|views)|app/(?:views|controllers|models))"
+        rf"/(?:{PART}+/){{0,20}}(?:vendors?|extern)"
     ),
     rf"/(?:com|org|net|io)/(?:{PART}+/){{0,20}}(?:vendors?|extern)/.*\.(?:java|kt|scala|groovy)$",
 )
 
-BUNDLE = (r"/dist/.*\.(?:[cm]?js|css|d\.ts|html)$",)
+BUNDLE = (
+    r"/dist/.*\.(?:[cm]?js|css|d\.ts|html)$",
+    folders(r"\.next|\.nuxt|\.svelte-kit"),
+    extensions(r"(?:bundle|chunk)\.(?:js|css)", r"(?:[cm]?js|css|ts)\.map"),
+)
 GENERATED = (
     folders(
-        rf"__generated__|generated-(?:test-)?sources|\.idea|\.next|\.nuxt|{PART}+\.egg-info",
+        rf"__generated__|generated-(?:test-)?sources|\.idea|{PART}+\.egg-info",
         rf"cmakefiles|htmlcov|lcov-report|docs?/_build|{PART}+\.xc(?:odeproj|workspace)",
     ),
     r"_pb(?:2(?:_grpc)?\.pyi?|\.js|\.d\.ts|\.rb)$",
     extensions(
         r"pb(?:\.gw)?\.(?:go|cc|h|c|swift)|pb(?:enum|json|grpc)?\.dart",
-        r"designer\.(?:cs|vb)|feature\.cs|g(?:\.i)?\.cs|(?:g|freezed)\.dart|generated\.\w+|(?:[cm]?js|css|ts)\.map",
+        r"designer\.(?:cs|vb)|feature\.cs|g(?:\.i)?\.cs|(?:g|freezed)\.dart|generated\.\w+",
     ),
-    files(rf"zz_generated{PART}*\.go|\.pnp\.{PART}+"),
+    files(rf"zz_generated{PART}*\.go"),
 )
 
 # Formats that people write when they are short, and programs when they are long.

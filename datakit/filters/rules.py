@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from datakit import documents
 from datakit.arrays.kernels import Array
-from datakit.arrays.ragged import Ragged, from_column
+from datakit.arrays.ragged import Ragged, from_column, from_texts, to_strings
 from datakit.arrays.strings import with_texts
 from datakit.filters import file_names, notices, statistics
 from datakit.filters.settings import FilterSettings, TokenFilterSettings
@@ -33,7 +33,7 @@ _LONG_LINE = 80
 
 _MOST_LINES = 100_000
 _MOST_DATA_LINES = 512
-# A share says little about a shorter text.
+# In a shorter text, shares of digits or repeats are too noisy to judge by.
 _SHORTEST_MEASURED = 300
 # Ciphers and color tables that people wrote reach 0.25.
 _MOST_DIGITS = 0.4
@@ -45,7 +45,7 @@ _MOST_REPLACEMENT_CHARACTERS = 0.01
 _MOST_ENCODED = 0.5
 _MUCH_ENCODED_BYTES = 1024
 _MOST_ENCODED_IF_MUCH = 0.4
-_FEWEST_DIGITS_IF_ENCODED = 0.05  # Spares most files the search. Base64 has 0.16.
+_FEWEST_DIGITS_IF_ENCODED = 0.05  # Files with fewer digits are not searched. In base64 the share is 0.16.
 
 
 class FilterInput:
@@ -74,6 +74,13 @@ class FilterInput:
     def paths(self) -> PathIndex:
         return PathIndex(self._batch["path"])
 
+    @cached_property
+    def paths_below_source(self) -> PathIndex:
+        """The paths without the folder that the user named. There a file's `source` is the end of its `path`."""
+        pairs = zip(self._batch["source"].to_pylist(), self._batch["path"].to_pylist(), strict=True)
+        paths = [source if path and path.endswith(f"/{source}") else path for source, path in pairs]
+        return PathIndex(to_strings(from_texts(path or "" for path in paths)))
+
     def label(self, column: str, row: int) -> str | None:
         return self._batch[column][row].as_py()
 
@@ -84,7 +91,7 @@ class FilterInput:
         return [row for row, said in enumerate(self._batch[name].to_pylist()) if said is value]
 
     def rows(self, mask: Array) -> list[int]:
-        """Those under the mask that no earlier filter has dropped."""
+        """The rows under the mask that no earlier filter has dropped."""
         return np.flatnonzero(mask & self.is_kept).tolist()
 
     def failing(self, mask: Array, sentence: str, values: Array | None = None) -> Details:
@@ -101,10 +108,14 @@ Test = Callable[[FilterInput], Details]
 
 
 def _path(patterns: Sequence[str], but_not: Sequence[str] = ()) -> Test:
+    """A folder that the user named is wanted, so its own name and those above it do not count against its files."""
+
     def test(given: FilterInput) -> Details:
         matches = given.paths.matching(*patterns)
-        spared = given.paths.matching(*but_not) if matches else {}
-        return {row: f"Its path has {part}" for row, part in matches.items() if row not in spared}
+        if not matches:
+            return {}
+        rows = given.paths_below_source.matching(*patterns).keys() - given.paths.matching(*but_not).keys()
+        return {row: f"Its path has {part}" for row, part in matches.items() if row in rows}
 
     return test
 
@@ -174,7 +185,8 @@ def _without_prose(given: FilterInput, mask: Array) -> list[int]:
 
 
 def _low_alphanumeric(given: FilterInput) -> Details:
-    share = given.counts.share(given.counts.alphanumeric)
+    """White space is not counted, or the indentation alone would drop nested JSON."""
+    share = given.counts.alphanumeric / np.maximum(given.counts.visible, 1)
     return given.failing(share < given.settings.min_alphanumeric, "Letters and digits are {:.0%} of it.", share)
 
 
@@ -211,7 +223,7 @@ def _garbled(given: FilterInput) -> Details:
     replacements = np.zeros(given.texts.size, np.int64)
     for row in given.rows(given.is_long_enough & (given.counts.characters < given.texts.lengths)):
         replacements[row] = given.texts.item(row).tobytes().count("\ufffd".encode())
-    is_garbled = given.counts.share(replacements) > _MOST_REPLACEMENT_CHARACTERS
+    is_garbled = replacements > _MOST_REPLACEMENT_CHARACTERS * given.counts.characters
     return given.failing(is_garbled, "It has {:,} replacement characters (U+FFFD).", replacements)
 
 
@@ -219,7 +231,7 @@ class Filter(NamedTuple):
     reason: str
     is_on: Callable[[FilterSettings], object]
     test: Test
-    unless_unset: str | None = None  # An attribute by which .gitattributes can keep a file from this filter.
+    attribute: str | None = None  # A file for which .gitattributes unsets this is not dropped.
 
 
 def _code(settings: FilterSettings) -> bool:
@@ -230,7 +242,7 @@ def _strict(settings: FilterSettings) -> bool:
     return settings.filters == "strict"
 
 
-# A document is counted under the first that it fails. So a lock file is not counted for its long lines.
+# A document is counted under the first filter that it fails.
 FILTERS = (
     Filter("empty", lambda settings: True, _empty),
     Filter("vendored", _code, _marked(_VENDORED)),
@@ -268,7 +280,7 @@ def filter_documents(batch: pa.RecordBatch, settings: FilterSettings, texts: Rag
     details = {}
     for each in FILTERS:
         failed = each.test(given) if each.is_on(settings) else {}
-        spared = set(given.with_attribute(each.unless_unset, False)) if failed and each.unless_unset else set()
+        spared = set(given.with_attribute(each.attribute, False)) if failed and each.attribute else set()
         for row, detail in failed.items():
             if given.is_kept[row] and row not in spared:
                 given.is_kept[row] = False

@@ -25,7 +25,10 @@ class FilterSettings:
     max_line_length: int | None = option(None, "Drop code that has a longer line (code: 1000).", low=1)
     max_mean_line_length: float | None = option(None, "Drop code with longer lines on average (code: 100).", low=0)
     min_alphanumeric: float | None = option(
-        None, "Drop a document with a smaller share of letters and digits (code: 0.25).", low=0, high=1
+        None,
+        "Drop a document if letters and digits are a smaller share of its visible characters (code: 0.25).",
+        low=0,
+        high=1,
     )
     generated_lines: int | None = option(
         None, "Drop a document that says in its first N lines that it is generated (code: 5, strict: 40).", low=0

@@ -11,7 +11,7 @@ from datakit.arrays.utf8 import CARRIAGE_RETURN, LINE_FEED
 
 LAST_ASCII = 0x7F
 LOWER_CASE_BIT = 0x20
-# The least first byte of a character of each width.
+# In UTF-8, the lowest first byte of a character of two, three and four bytes.
 TWO_BYTE_LEAD = 0xC0
 THREE_BYTE_LEAD = 0xE0
 FOUR_BYTE_LEAD = 0xF0
@@ -66,10 +66,6 @@ class Statistics(NamedTuple):
     @property
     def mean_line(self) -> Array:
         return self.line_characters / np.maximum(self.lines, 1)
-
-    def share(self, count: Array) -> Array:
-        """A count of characters, as a share of each document."""
-        return count / np.maximum(self.characters, 1)
 
 
 def is_prose(text: bytes) -> bool:

@@ -3,6 +3,7 @@
 import base64
 import random
 import re
+import subprocess
 
 import pytest
 from hypothesis import given
@@ -33,16 +34,19 @@ BY_CODE = {
     "env/bin/pip": "vendored",
     "tools/bin/activate.fish": "vendored",
     "static/app.min.js": "minified",
-    "dist/bundle.js": "generated",
+    **dict.fromkeys(["build/_deps/fmt-src/a.cc", "packages/Dapper.2.1.35/a.xml", "renv/library/a/a.R"], "vendored"),
+    **dict.fromkeys(["dist/bundle.js", "static/app.js.map", ".next/a.js", "js/main.3f2a.chunk.js"], "generated"),
+    **dict.fromkeys(["Manifest.toml", "Cartfile.resolved", ".pnp.cjs"], "lock_file"),
     **dict.fromkeys(["package-lock.json", "api/Cargo.lock", "poetry.lock", ".terraform.lock.hcl"], "lock_file"),
     **dict.fromkeys(["go.sum", "yarn.lock", "pnpm-lock.yaml", "packages.lock.json"], "lock_file"),
 }
 BY_STRICT = {
     **dict.fromkeys(["src/__generated__/Query.ts", "Form1.Designer.cs"], "generated"),
-    **dict.fromkeys(["static/app.js.map", ".idea/workspace.xml", "shop/shop_pb2.py", "lib/model.g.dart"], "generated"),
+    **dict.fromkeys([".idea/workspace.xml", "shop/shop_pb2.py", "lib/model.g.dart"], "generated"),
     **dict.fromkeys(["vendors/models.py", "external/payments.py", "deps/database.py"], "vendored"),
 }
 OWN = [
+    *("src/pages/vendor/List.tsx", "packages/core/a.ts", "manifest.toml", "src/bundle.js"),
     *("src/vendor.py", "src/vendor_list/a.py", "src/lock.py", "src/admin.js", "k8s/pods/a.go", ".env.example"),
     *("src/env.py", "app/deps/a/b.py", "src/cache/store.py", "src/main/java/com/shop/vendor/Vendor.java"),
     *("src/controls.js", "env/a.py", "venv/__init__.py", "app/views/vendor/index.erb", "screen-lock.json", None),
@@ -64,6 +68,21 @@ def test_paths(tmp_path, command, filters):
     files = [(path, CODE) for path in expected]
     assert dict(zip(expected, reasons(tmp_path, files, command, filters=filters), strict=True)) == expected
     assert not any(reasons(tmp_path, files, command, filters="none"))
+
+
+def test_a_folder_or_file_that_is_named_is_wanted(tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path / "shop"], check=True)
+    package = tmp_path / "shop/vendor/left"
+    (package / "node_modules").mkdir(parents=True)
+    for name in ("a.py", "node_modules/b.py", "yarn.lock"):
+        (package / name).write_text(CODE)
+
+    def kept(source):
+        manifest = datakit.clean(source, dedup="none", out=tmp_path / "out", overwrite=True, workers=1)
+        return manifest["counts"]["documents"]["kept"]
+
+    assert [kept(source) for source in (tmp_path / "shop", package.parent, package / "a.py", package)] == [0, 1, 1, 1]
+    assert set(dropped(tmp_path / "out")) == {"node_modules/b.py", "yarn.lock"}
 
 
 def test_contents(tmp_path):
