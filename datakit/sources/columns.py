@@ -17,6 +17,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from datakit.chats import columns as chat_columns
+from datakit.credentials.scrubbing import scrub_text
 from datakit.documents import ATTRIBUTES, SCHEMA
 from datakit.errors import DatakitError
 from datakit.sources.batches import TOO_LARGE, strings
@@ -118,9 +119,11 @@ def _find_files(names: list[str], lists: Mapping[str, list[str]], settings: Sour
             roles = file._replace(files=column, file_fields=tuple(fields))
             own = [roles.flat_name(name) for name in names if name != column]
             shared = labels_among(own)
-            labels = {label: shared[label] for label in ("commit", "license") if label in shared}
+            labels: dict[str, str] = {label: shared[label] for label in ("commit", "license") if label in shared}
             repository = _first(own, ("repo_path", "full_name")) or shared.get("repository") or _first(own, ["name"])
-            return roles._replace(labels=labels | ({"repository": repository} if repository else {}) | file.labels)
+            if repository:
+                labels["repository"] = repository
+            return roles._replace(labels=labels | file.labels)
     return None
 
 
@@ -202,9 +205,8 @@ def of_input(input: Input, settings: SourceSettings) -> ColumnRoles:
                 if is_list(value) and len(value) and isinstance(value[0], dict):
                     fields = (field for item in itertools.islice(value, _FEWEST_SAMPLED) for field in _keys(item))
                     lists[name] = list(dict.fromkeys([*lists.get(name, ()), *fields]))
-            if (lists and _find_files(list(names), lists, settings)) or (
-                count >= _FEWEST_SAMPLED and find(names, settings)
-            ):
+            has_files = lists and _find_files(list(names), lists, settings)
+            if has_files or (count >= _FEWEST_SAMPLED and find(names, settings)):
                 break
     usual = settings.column or ("messages" if settings.chat else "content")
     roles = _choose(input, list(names or [usual]), lists, settings)
@@ -222,25 +224,22 @@ def is_list(value: Any) -> bool:
     return type(value) is list or (type(value) not in (str, dict) and isinstance(value, Sequence))
 
 
-def search(input: Input, settings: SourceSettings, records: int = _MOST_SEARCHED) -> Iterator[pa.Field]:
-    """A table's columns and partitions, for as long as the caller looks. A type that only the scan can tell is null."""
-    yield from (pa.field(name, pa.null()) for name in partitions(input))
+def search(input: Input, settings: SourceSettings, records: int = _MOST_SEARCHED) -> Iterator[str]:
+    """The names of a table's partitions and columns, for as long as the caller looks. They may repeat."""
+    yield from partitions(input)
     roles = of_input(input, settings)
     if hasattr(reader_of(input), "schema"):
-        yield from flat_schema(reader_of(input).schema(input), roles)
+        yield from flat_schema(reader_of(input).schema(input), roles).names
         return
-    seen: set[str] = set()
     for record in _first_records(input, settings, records):
-        files = record.get(roles.files or "")
-        fields = [field for file in files for field in _keys(file)] if roles.files and is_list(files) else []
-        for name in [*map(roles.flat_name, record), *fields]:
-            if name not in seen:
-                seen.add(name)
-                yield pa.field(encode(name)[0].decode(), pa.null())
+        yield from map(roles.flat_name, record)
+        if roles.files and is_list(record.get(roles.files)):
+            yield from itertools.chain.from_iterable(map(_keys, record[roles.files]))
 
 
 def listed(names: Iterable[str]) -> str:
-    shown = [name[:40] for name in itertools.islice(names, _MOST_LISTED + 1)]
+    """The first line of a CSV file may be no header, but a row with a credential in it."""
+    shown = [scrub_text(encode(name)[0].decode())[:40] for name in itertools.islice(names, _MOST_LISTED + 1)]
     shown[_MOST_LISTED:] = ["..."] if len(shown) > _MOST_LISTED else []
     return ", ".join(shown) or "none"
 

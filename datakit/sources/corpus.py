@@ -112,14 +112,14 @@ class Corpus:
         if label not in ("path", "repository") or not self._tables:
             return
         table = hub.streamed(self._tables[0])
-        names = []
+        names: dict[str, bool] = {}
         with contextlib.suppress(Damaged):
             if label == "repository" and columns.of_input(table, self._source).files:
                 return
-            for field in columns.search(table, self._source):
-                names.append(field.name)
-                if label in columns.labels_among([field.name]):
+            for name in columns.search(table, self._source):
+                if name not in names and label in columns.labels_among([name]):
                     return
+                names[name] = True
             raise DatakitError(
                 f"{table.name}: no column of each row's {label} (found: {columns.listed(names)}). "
                 f'Name one "{label}", or leave out --valid-by.'

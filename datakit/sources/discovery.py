@@ -55,6 +55,23 @@ def discover(sources: Sequence[str], settings: SourceSettings, out: str, as_in_0
         raise UsageError("--revision is for hub datasets, and no source is one. Check out that revision instead.")
     if settings.subset and all(source.kind in ("file", "glob") for source in placed):
         raise UsageError("--subset is for hub datasets and their clones, and no source is one. Leave it out.")
+    found = _inputs_of_each(placed, settings, out, as_in_0_1)
+    inputs = _of_splits(found[0] if len(placed) == 1 else _joined(placed, found), settings)
+    if settings.changed_since:
+        inputs = _changed_since(inputs, settings.changed_since)
+    if as_in_0_1:
+        for input in inputs:
+            input.as_in_0_1 = True
+    else:
+        _tell_repositories_apart(inputs)
+    if settings.limit:
+        inputs = _first(inputs, settings.limit)
+    _refuse_versioned_tables(inputs)
+    _check(inputs, settings)
+    return inputs
+
+
+def _inputs_of_each(placed: list[_Argument], settings: SourceSettings, out: str, as_in_0_1: bool) -> list[list[Input]]:
     names = _told_apart({source.place: 2 if source.kind == "hub" else 1 for source in placed})
     labels = [names[source.place] if len(placed) > 1 or source.kind == "file" else "" for source in placed]
     found = []
@@ -69,24 +86,11 @@ def discover(sources: Sequence[str], settings: SourceSettings, out: str, as_in_0
     wanted = f" for --lang {','.join(settings.lang)}" if settings.lang else ""
     if len(empty) == len(placed):
         way_out = "Check the path" + (", --lang" if settings.lang else "") + (", --exclude" if settings.exclude else "")
-        raise DatakitError(
-            " ".join([f"{', '.join(empty)}: no matching file{wanted}. {way_out} and any .gitignore.", *noted[:2]])
-        )
+        problem = f"{', '.join(empty)}: no matching file{wanted}. {way_out} and any .gitignore."
+        raise DatakitError(" ".join([problem, *noted[:2]]))  # A note may give the cause.
     for message in [*noted, *(f"{given}: no matching file{wanted}." for given in empty)]:
         note(message)
-    inputs = _of_splits(found[0] if len(placed) == 1 else _joined(placed, found), settings)
-    if settings.changed_since:
-        inputs = _changed_since(inputs, settings.changed_since)
-    if as_in_0_1:
-        for input in inputs:
-            input.as_in_0_1 = True
-    else:
-        _tell_repositories_apart(inputs)
-    if settings.limit:
-        inputs = _first(inputs, settings.limit)
-    _refuse_versioned_tables(inputs)
-    _check(inputs, settings)
-    return inputs
+    return found
 
 
 @contextlib.contextmanager
@@ -358,6 +362,6 @@ def _look_into(input: Input, settings: SourceSettings) -> None:
         return  # The schema of a compressed file is known only once all of it is unpacked.
     columns.of_input(input, settings)
     if settings.lang:
-        labels = columns.labels_among([field.name for field in columns.search(input, settings, records=8)])
+        labels = columns.labels_among(list(columns.search(input, settings, records=8)))
         if labels.keys().isdisjoint(("language", "path")):
             note(f"--lang cannot select in {input.name}, which has no language or path column. It is all read.")

@@ -75,9 +75,9 @@ def _enough(paths: Iterable[str], prefix: str, settings: SourceSettings) -> list
     wanted = 0
     for path in paths:
         taken.append(path)
-        wanted += selection.wants(path) and not (
-            settings.exclude and walking.is_excluded(path, settings.exclude, [prefix])
-        )
+        is_excluded = settings.exclude and walking.is_excluded(path, settings.exclude, [prefix])
+        if selection.wants(path) and not is_excluded:
+            wanted += 1
         if wanted >= settings.limit and len(taken) >= _FEWEST_LISTED:
             break
     return taken
@@ -96,9 +96,8 @@ def of_listed(tree: Tree, listed: layouts.Splits, prefix: str, settings: SourceS
 
 def of_path(name: str, location: str, stat: tuple[int, str], format: str, path: str, repository: str) -> Input:
     plain = without_compression(path)
-    input = Input(
-        name, location, *stat, TRAIN, format, plain != path, valid_name(plain), valid_name(repository) or None
-    )
+    input = Input(name, location, *stat, format=format, compressed=plain != path, path=valid_name(plain))
+    input.repository = valid_name(repository) or None
     if format in ARCHIVES:
         input.top = without_compression(location).rsplit(".", 1)[0] + "/"
         input.repository = valid_name(plain).rpartition("/")[2].rsplit(".", 1)[0]
@@ -136,7 +135,7 @@ def add_origins(tree: Tree, inputs: list[Input]) -> None:
     """Give source files their repository, their path in it, their license and what Git knows of them."""
     licenses_in = functools.cache(functools.partial(_licenses_in, tree))
     by_repository = collections.defaultdict(list)
-    rule_files = collections.defaultdict(set)
+    rule_files: dict[str, set[str]] = collections.defaultdict(set)
     for folder, files in itertools.groupby(inputs, lambda input: parent(input.location)):
         folders = _up_to_top(tree, folder)
         top = folders[-1]

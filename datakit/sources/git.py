@@ -110,7 +110,7 @@ def holds(input: Input, ctime: int | None = None) -> bool:
     """Whether the input's commit holds the file as it is now. As in Git, only one that was touched is hashed."""
     if ctime is not None and ctime == input.ctime:
         return True
-    return input.blob in _blob_names(input, len(str(input.blob)))
+    return input.blob is not None and input.blob in _blob_names(input, len(input.blob))
 
 
 def changed_since(top: str, inputs: Sequence[Input], revision: str) -> list[Input]:

@@ -136,7 +136,8 @@ def _refuse_unread_formats(tree: Tree, paths: list[str], data: list[str]) -> Non
 
 
 def refuse_versioned_table(root: str, paths: Iterable[str]) -> None:
-    for log in filter(None, map(_TABLE_LOG.search, paths)):
+    log = next(filter(None, map(_TABLE_LOG.search, paths)), None)
+    if log:
         raise DatakitError(
             f"{root}{log.string[: log.start()]}: a table in the {log.lastgroup} format, whose files also hold deleted "
             "and outdated rows. Export its current rows to Parquet, or pass them to datakit as a DataFrame."
@@ -154,7 +155,8 @@ def _of_subset(tree: Tree, data: list[str], settings: SourceSettings) -> Splits:
     keys = {path: languages.key_of(path) for path in inside}
     if len(set(keys.values())) > 1:
         main = keys[max(inside, key=lambda path: (keys[path] not in _SIDE_FILES, tree.stat(path)[0]))]
-        side = [p for p in inside if main != keys[p] in _SIDE_FILES and not _has_text(tree, p, settings)]
+        candidates = [path for path in inside if keys[path] != main and keys[path] in _SIDE_FILES]
+        side = [path for path in candidates if not _has_text(tree, path, settings)]
         note_unread(tree, side, "these have no text column, and are not read")
         inside = sorted(set(inside) - set(side))
     return splits_by_name(inside, folder)

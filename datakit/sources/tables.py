@@ -31,11 +31,13 @@ from datakit.sources.settings import SourceSettings
 
 _LARGEST_LAST_BATCH = BATCH_BYTES * 5 // 4  # Or batches that were sized by their mean row would each leave a sliver.
 _KINDS = {list: "a list", dict: "an object", bool: "true or false"}
-_AUTOSAVED = "(?:^|/)(?:(?:{})/|#[^/]*#$|(?:{})[^/]*$)|(?:{})$".format(
-    *(
-        "|".join(re.escape(word) for word in sorted(words) if word != "#")
-        for words in (walking.AUTOSAVE_FOLDERS, walking.AUTOSAVE_STARTS, walking.AUTOSAVE_ENDS)
-    )
+# `walking.is_autosaved` as a regular expression, for a whole column of paths.
+_AUTOSAVED = "|".join(
+    [
+        *(f"(^|/){re.escape(folder)}/" for folder in walking.AUTOSAVE_FOLDERS),
+        *(f"(^|/){re.escape(start)}[^/]*$" for start in walking.AUTOSAVE_STARTS),
+        *(f"{re.escape(end)}$" for end in walking.AUTOSAVE_ENDS),
+    ]
 )
 
 Arrays = dict[str, pa.Array]
@@ -157,11 +159,11 @@ def _as_labels(array: pa.Array) -> pa.Array:
     if not _is_valid(array):
         values = array.view(pa.large_binary()).to_pylist()
         return strings([value.decode(errors="backslashreplace") if value else None for value in values])
-    return _only_where(ragged.to_arrow(ragged.from_column(array).lengths > 0), array)
+    return _only_where(ragged.from_column(array).lengths > 0, array)
 
 
-def _only_where(mask: pa.Array, texts: pa.Array) -> pa.Array:
-    return pc.if_else(mask, texts, strings([None])[0]) if mask.false_count else texts
+def _only_where(mask: NDArray[np.bool_], texts: pa.Array) -> pa.Array:
+    return texts if mask.all() else pc.if_else(ragged.to_arrow(mask), texts, strings([None])[0])
 
 
 def _from_row(
@@ -238,7 +240,9 @@ def _files_of(record: Any, roles: ColumnRoles) -> Iterable[tuple[int, Any]]:
     """Each file of a record that holds a list of them, with its number and the record's other values."""
     if roles.files is None or not isinstance(record, dict):
         return [(0, record)]
-    files = record.get(roles.files, False) or ([] if roles.files in record else None)
+    files = record.get(roles.files, "missing")
+    if files is None:
+        return []
     if not columns.is_list(files):
         return [(0, BadDocument(f'"{roles.files}" is not a list of files. Mend or remove the record.'))]
     shared = {roles.flat_name(name): value for name, value in record.items() if name != roles.files}
@@ -316,8 +320,8 @@ def _labelled(
         source = pc.if_else(ragged.to_arrow(file_numbers > 0), named, source)
     if "source" in arrays:
         source = pc.coalesce(_joined(strings([input.source_prefix])[0], "", _as_labels(arrays["source"])), source)
-    if arrays["commit"].null_count < len(numbers):  # In some tables, a column of this name holds a message or a diff.
-        arrays["commit"] = _only_where(_matches(arrays["commit"], "^[0-9a-fA-F]{7,64}$"), arrays["commit"])
+    is_hash = _rows_matching(arrays["commit"], "^[0-9a-fA-F]{7,64}$")  # Some tables have a message or a diff there.
+    arrays["commit"] = _only_where(is_hash, arrays["commit"])
     keys = _language_keys(arrays["path"])
     language, wanted = _languages(keys, arrays["language"], languages.Selection(settings.lang))
     batch = batches.from_columns(arrays | {"source": source, "language": language})
@@ -338,14 +342,10 @@ def _joined(first: Any, separator: str, second: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(first, second.cast(pa.large_string()), strings([separator])[0])
 
 
-def _matches(texts: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(texts, pattern)
-
-
 def _rows_matching(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
     if texts.null_count == len(texts):
         return np.zeros(len(texts), bool)
-    return _numbers(_matches(texts, pattern)) > 0
+    return _numbers(pc.match_substring_regex(texts, pattern)) > 0
 
 
 def _is_excluded(source: str, path: str | None, patterns: tuple[str, ...]) -> bool:

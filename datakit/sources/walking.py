@@ -26,9 +26,9 @@ AUTOSAVE_FOLDERS = frozenset(
     {".ipynb_checkpoints", ".virtual_documents", ".history", ".lh", ".localhistory", ".Rproj.user", "__history"}
     | {"__recovery", ".vs"}
 )
-AUTOSAVE_STARTS = ("#", ".#", ".~", "~$", ".goutputstream-")
+AUTOSAVE_STARTS = (".#", ".~", "~$", ".goutputstream-")
 AUTOSAVE_ENDS = (
-    *("~", ".swp", ".swo", ".swn", ".kate-swp", ".bak", ".orig", ".save", ".autosave", ".asv"),
+    *("~", "#", ".swp", ".swo", ".swn", ".kate-swp", ".bak", ".orig", ".save", ".autosave", ".asv"),
     *("___jb_tmp___", "___jb_old___", "-checkpoint.ipynb"),
 )
 
@@ -41,8 +41,6 @@ IsIgnored = Callable[[str], bool]
 
 
 def is_autosaved_name(name: str) -> bool:
-    if name.startswith("#"):  # Emacs writes #name#.
-        return name.endswith("#")
     return name.endswith(AUTOSAVE_ENDS) or name.startswith(AUTOSAVE_STARTS)
 
 
@@ -259,8 +257,10 @@ def _is_datakits(folder: str, entries: dict[str, str]) -> bool:
     """An output of shards, finished or not, an export, or a training run."""
     if EXPORT_RECORD in entries or (WORK in entries and is_output(folder)):
         return True
-    if entries.get("run.json") == _FILE and b'"datakit_run"' in storage.read_range(folder + "run.json", 0, 4096):
-        return True
+    if "run.json" in entries:
+        with contextlib.suppress(OSError):
+            if b'"datakit_run"' in storage.read_range(folder + "run.json", 0, 4096):
+                return True
     return MANIFEST in entries and manifest_kind(folder) is not None
 
 

@@ -50,7 +50,7 @@ def _balanced(tokens: Iterator[str], is_nested: bool = False) -> str:
 
     polars takes cubic time in the depth of an expression: 8 s for a chain of 600.
     """
-    parts = []
+    parts: list[str] = []
     for token in tokens:
         if token == ")" and is_nested:
             return _grouped(parts, "or") + ")"
@@ -62,7 +62,7 @@ def _grouped(parts: list[str], operator: str) -> str:
     words = [part.lower() for part in parts]
     places = [place for place, word in enumerate(words) if word == operator]
     # Around these words, the operator does not simply join two conditions.
-    if {",", "case", "as", "[", "between" if operator == "and" else ","}.intersection(words):
+    if {",", "case", "as", "["}.intersection(words) or (operator == "and" and "between" in words):
         return "".join(parts)
     if not places:
         return _grouped(parts, "and") if operator == "or" else "".join(parts)
@@ -74,11 +74,13 @@ def check(condition: str, tables: Sequence[Input], settings: SourceSettings) -> 
     """The columns that the condition names. Raises if it is wrong for the sources, as far as their starts show."""
     names = tuple(dict.fromkeys(_parsed(condition).meta.root_names()))
     wanted = set(names).difference(OWN_COLUMNS)
-    found: dict[str, pa.DataType] = {}
+    found: dict[str, None] = {}
     try:
         for input in tables[:: max(len(tables) // _MOST_FILES_SEARCHED, 1)]:
-            for field in columns.search(hub.streamed(input), settings) if wanted - found.keys() else ():
-                found.setdefault(field.name, field.type)
+            if wanted <= found.keys():
+                break
+            for name in columns.search(hub.streamed(input), settings):
+                found[name] = None
                 if wanted <= found.keys():
                     break
     except Damaged:  # It is for the scan to report, and may hide the columns.

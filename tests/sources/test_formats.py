@@ -10,6 +10,7 @@ import random
 import subprocess
 import sys
 import tarfile
+import types
 import zipfile
 
 import fsspec
@@ -21,11 +22,11 @@ from hypothesis import strategies as st
 
 from datakit.errors import DatakitError
 from datakit.runtime.run import temporary_run
-from datakit.sources import scanning, streams
+from datakit.sources import formats, scanning, streams
 from datakit.sources.discovery import discover
 from datakit.sources.formats import reader_of
 from datakit.sources.settings import SourceSettings
-from tests.sources.reading import column, cut, documents, jsonl, outcomes, portions, read_batches, saved, write
+from tests.sources.reading import column, cut, documents, jsonl, outcomes, portions, read_batches, saved, table, write
 
 PIECES = [
     "class A {}",
@@ -387,3 +388,21 @@ def test_a_repeated_text_is_never_expanded_all_at_once(tmp_path, name, short_row
             assert pa.total_allocated_bytes() - before < 350e6  # All of it is 400 MB.
             rows += len(batch)
     assert rows == short_rows + repeats
+
+
+def test_a_new_format_is_one_function_and_one_row(tmp_path, monkeypatch):
+    def records(input, settings):
+        with streams.open_text(input) as file:
+            for line, text in enumerate(file, 1):
+                stars, _, text = text.strip().partition(" ")
+                yield line, line, {"text": text, "stars": int(stars)}
+
+    monkeypatch.setitem(sys.modules, f"{formats.__name__}.starred", types.SimpleNamespace(records=records))
+    monkeypatch.setitem(formats.FORMATS, "starred", formats.SourceFormat("starred", "starred", ".stars"))
+    monkeypatch.setitem(formats._BY_EXTENSION, ".stars", "starred")
+    monkeypatch.setattr("datakit.sources.corpus.TABLES", formats.TABLES | {"starred"})
+    rows = table(saved(tmp_path, "a.stars.gz", gzip.compress(b"1 few\n9 many\n")), where="stars > 5")
+    assert [(row["source"], row["content"], row["reason"]) for row in rows] == [
+        ("a.stars.gz:1", "few", "where"),
+        ("a.stars.gz:2", "many", None),
+    ]

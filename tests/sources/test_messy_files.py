@@ -291,5 +291,7 @@ def test_lines_of_a_folder_with_binary_and_foreign_files(tmp_path):
 
 
 def test_a_table_without_a_header_is_told_to_get_one(tmp_path):
-    with pytest.raises(DatakitError, match="no header, add one"):
-        documents(saved(tmp_path, "a.tsv", "s01\t1\tThe kettle boiled.\ns02\t0\tRain fell.\n"))
+    token = "ghp_" + "aB3dE6gH9" * 4
+    with pytest.raises(DatakitError, match="no header, add one") as refusal:
+        documents(saved(tmp_path, "a.tsv", f"s01\t{token}\tThe kettle boiled.\ns02\t0\tRain fell.\n"))
+    assert token not in str(refusal.value)

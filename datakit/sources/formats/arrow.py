@@ -12,6 +12,7 @@ from datakit.sources.formats import NumberedRecord
 from datakit.sources.inputs import Damaged, Extent, Input
 from datakit.sources.settings import SourceSettings
 
+_LARGE_BATCH = 128 << 20  # Reading a larger one again, beside its mapped copy, would double the memory.
 _AS_BINARY = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
@@ -69,10 +70,10 @@ def scan(input: Input, settings: SourceSettings, byte_range: range) -> Iterator[
                 for name, array in zip(batch.schema.names, batch.columns, strict=True):
                     if name == roles.files or roles.flat_name(name) in roles.names:
                         _validate(array)
-                if is_spooled:
+                size = sum(batch[name].nbytes for name in roles.chat or [roles.files or roles.text])
+                if is_spooled or (roles.files and size > _LARGE_BATCH):
                     yield from tables.from_arrow(input, batch, rows, roles, settings)
                 else:
-                    size = sum(batch[name].nbytes for name in roles.chat or [roles.files or roles.text])
                     yield Extent(start, stop, len(batch), size, rows)
                 rows += len(batch)
     except Damaged as damage:

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from datakit.documents import MALFORMED
 from datakit.sources import batches, columns, streams
 from datakit.sources.formats import NumberedRecord, without_compression
 from datakit.sources.inputs import BadDocument, Input, note
@@ -49,7 +50,7 @@ def records(input: Input, settings: SourceSettings) -> Iterator[NumberedRecord]:
                 for name in needed:
                     if not record[name].isascii():
                         data = record[name].encode(errors=str(file.errors))
-                        record[name] = streams.decode_record(data, settings.fallback_encoding, "malformed")
+                        record[name] = streams.decode_record(data, settings.fallback_encoding, MALFORMED)
                 yield number, line, record
             except BadDocument as bad:
                 yield number, line, bad

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from datakit.documents import MALFORMED
 from datakit.sources import batches, columns, streams, tables
 from datakit.sources.batches import SourceDocument
 from datakit.sources.columns import LABEL_NAMES, ColumnRoles
@@ -126,7 +127,7 @@ def _parse(data: bytes, settings: SourceSettings) -> list[Any]:
         members = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
         return [{key: _large_member(key, raw, settings) for key, raw in members.items()}]
     except (ValueError, RecursionError):
-        text = streams.decode_record(data, settings.fallback_encoding, "malformed").strip(_PADDING)
+        text = streams.decode_record(data, settings.fallback_encoding, MALFORMED).strip(_PADDING)
         return [_LENIENT.decode(text)] if text else []
 
 
@@ -214,7 +215,7 @@ def _by_brackets(stream: Iterable[bytes], record_depth: int, limit: int) -> _Unp
                     yield number, line, None
             if depth is None or not held:
                 continue
-            is_wrapper = depth == 1 < record_depth and _is_wrapper_member(held, number)
+            is_wrapper = (depth, record_depth) == (1, 2) and _is_wrapper_member(held, number)
             is_record = depth == record_depth and (len(held) > limit or _is_one_value(held))
             if not is_record and not is_wrapper:
                 raise Damaged("the quotes or brackets here do not match, or the record is outside the array. Mend it.")
@@ -266,7 +267,7 @@ def _pieces(stream: Iterable[bytes], record_depth: int) -> Iterator[tuple[bytes,
             yield (chunk[start : place + 1], after) if closes_record else (chunk[start:place], after - step)
             start = place + 1
         yield chunk[start:], None
-        quotes += np.count_nonzero(is_quote)
+        quotes += int(np.count_nonzero(is_quote))
         depth += int(steps.sum(dtype=np.int32))
     if depth or quotes % 2:
         raise Damaged("a quote or a bracket here is never closed. Mend the record, or fetch the file again.")
