@@ -8,7 +8,7 @@ from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import offsets_of, read_only
 from datakit.arrays.randomness import content_keys, seed_key
 
-_NONE = -1  # In place of a row's number, or of an amount of free space.
+_NO_ROW = -1
 
 
 class RowPlan(NamedTuple):
@@ -73,69 +73,36 @@ def _shuffled(rows: Array, lengths: Array, seed: int) -> Array:
 def _fill_rows(lengths: Array, seq_len: int) -> tuple[Array, Array]:
     """Put each length in the fullest row that has room for it. Returns each one's row, and each row's free space.
 
-    Rows with the same free space form a stack: `top[space]` is its first row, and `below[row]` the next. `occupied` is
-    a binary tree with a leaf for each space, in which a node says whether any stack under it has a row. Its root is
-    node 1, and node n has the children 2n and 2n + 1.
+    Rows with the same free space form a linked list: `top[space]` is its first row, and `below[row]` the next.
+    `fitting` is a stack of the free spaces that hold the current length, with the least on top. The lengths decrease,
+    so a space that comes to fit is always less than those on the stack.
     """
-    leaves = 1
-    while leaves <= seq_len:
-        leaves *= 2
-    occupied = np.zeros(2 * leaves, np.bool_)
-    top = np.full(leaves, _NONE, np.int64)
+    top = np.full(seq_len + 1, _NO_ROW, np.int64)
     below = np.empty(len(lengths), np.int64)
     row_of = np.empty(len(lengths), np.int64)
     free = np.empty(len(lengths), np.int64)
+    fitting = [seq_len]  # A new row always has room.
+    least_tried = seq_len
     rows = 0
-    for i in range(len(lengths)):
-        space = _least_space(occupied, lengths[i])
-        if space == _NONE:
+    for i, length in enumerate(lengths):
+        while least_tried > length:
+            least_tried -= 1
+            if top[least_tried] != _NO_ROW:
+                fitting.append(least_tried)
+        space = fitting[-1]
+        row = top[space]
+        if row == _NO_ROW:
             row = rows
             rows += 1
-            space = seq_len
         else:
-            row = top[space]
             top[space] = below[row]
-            if top[space] == _NONE:
-                _mark_empty(occupied, space)
-        space -= lengths[i]
+        if top[space] == _NO_ROW and space < seq_len:
+            fitting.pop()
+        space -= length
+        if length <= space < fitting[-1]:
+            fitting.append(space)
         row_of[i] = row
         free[row] = space
         below[row] = top[space]
         top[space] = row
-        _mark_occupied(occupied, space)
     return row_of, free[:rows]
-
-
-@kernel
-def _least_space(occupied: Array, needed: int) -> int:
-    """The least free space of at least `needed` that some row has, or _NONE."""
-    leaves = len(occupied) // 2
-    node = leaves + needed
-    while not occupied[node]:  # Rightwards, in ever larger steps.
-        while node % 2 == 1:
-            if node == 1:
-                return _NONE
-            node //= 2
-        node += 1
-    while node < leaves:  # Down to its leftmost occupied leaf.
-        node *= 2
-        if not occupied[node]:
-            node += 1
-    return node - leaves
-
-
-@kernel
-def _mark_empty(occupied: Array, space: int) -> None:
-    node = len(occupied) // 2 + space
-    occupied[node] = False
-    while node > 1 and not occupied[node ^ 1]:  # Its sibling.
-        node //= 2
-        occupied[node] = False
-
-
-@kernel
-def _mark_occupied(occupied: Array, space: int) -> None:
-    node = len(occupied) // 2 + space
-    while node and not occupied[node]:
-        occupied[node] = True
-        node //= 2
