@@ -67,28 +67,16 @@ def inspect(
         raise UsageError("--by only prints sums. Leave it out to decode rows, or to write a page, which has them too.")
     if by or (is_training_run(folder) and not decodes_rows):
         _show_origins(folder, by, split, full, as_json, html)
-    else:
-        _show_output(folder, split, samples, rows or [], full, seed or 0, as_json, html)
+        return
 
-
-def _show_output(
-    folder: str,
-    split: str | None,
-    samples: int | None,
-    rows: list[int],
-    full: bool,
-    seed: int,
-    as_json: bool,
-    html: str | None,
-) -> None:
     from datakit.inspecting.origins import Origins
     from datakit.inspecting.report import Inspector
     from datakit.inspecting.terminal import show_report
 
     if samples is None:
         samples = _SAMPLES_IN_TERMINAL if html is None else _SAMPLES_IN_PAGE
-    inspector = Inspector(folder, split, seed)
-    report = inspector.report(samples, rows)
+    inspector = Inspector(folder, split, seed or 0)
+    report = inspector.report(samples, rows or [])
     if html is not None:
         from datakit.inspecting.page import write_page
 
@@ -143,7 +131,7 @@ def _show_step(
         raise UsageError("--step needs a trainer's folder, or else the run's --global-batch-size and --seed.")
     else:
         batch = describe_step(parse_mix(folders), split or "train", batch_size, seed or 0, step)
-    print(json.dumps(batch.to_dict(), indent=1) if as_json else step_table(batch))
+    print(json.dumps(msgspec.to_builtins(batch), indent=1) if as_json else step_table(batch))
 
 
 @with_settings(VerifySettings)

@@ -5,15 +5,13 @@ import re
 from collections import Counter
 from pathlib import Path
 
-import pyarrow.parquet as pq
-
 from datakit import storage
 from datakit.chats.rendering import Rendered
 from datakit.chats.templates import AdaptedTemplate, ChatTemplate, sample_chat, sample_message
 from datakit.chats.turns import TAG
 from datakit.errors import DatakitError, UsageError
 from datakit.runtime.outputs import saved_identity
-from datakit.shards.ledger import Ledger
+from datakit.shards.ledger import Ledger, sample_dropped
 from datakit.shards.manifest import Manifest
 from datakit.shards.output import DROPPED
 from datakit.tokenization.fetching import read_template
@@ -90,28 +88,15 @@ def count_turns(chats: list[Rendered], added_ids: dict[str, int], ledger: Ledger
 
 
 def chat_warnings(manifest: Manifest, out: str) -> list[str]:
-    reasons = [reason for reason in manifest.dropped if reason in _DROPS]
+    counts = {reason: count for reason, count in manifest.dropped.items() if reason in _DROPS}
     warnings = []
-    for reason, first in _first_drops(out, reasons).items():
-        dropped = f"{counted(manifest.dropped[reason], 'chat')} dropped as {reason} (see {DROPPED})"
-        detail = one_line(first["detail"][:300]).rstrip(".")
-        warnings.append(f"{dropped}. The first is {one_line(first['source'])}: {detail}. {_DROPS[reason]}".strip())
+    for reason, samples in sample_dropped(storage.join(out, DROPPED), counts).items():
+        warning = f"{counted(counts[reason], 'chat')} dropped as {reason} (see {DROPPED})."
+        for sample in samples[:1]:
+            warning += f" One is {sample['source']}: {sample['detail'][:300].rstrip('.')}."
+        warnings.append(one_line(f"{warning} {_DROPS[reason]}".strip()))
     for name, text in _KEPT.items():
         count = manifest.count(f"chats.{name}")
         if count:
             warnings.append(f"{counted(count, 'chat')} kept with {text}")
     return warnings
-
-
-def _first_drops(out: str, reasons: list[str]) -> dict[str, dict[str, str]]:
-    """For each of these reasons, its first row in the output's list of dropped documents."""
-    firsts: dict[str, dict[str, str]] = {}
-    if not reasons:
-        return firsts
-    with storage.open_read(storage.join(out, DROPPED)) as file:
-        for batch in pq.ParquetFile(file).iter_batches():
-            found = batch["reason"].to_pylist()
-            for reason in reasons:
-                if reason in found and reason not in firsts:
-                    firsts[reason] = batch.slice(found.index(reason), 1).to_pylist()[0]
-    return firsts

@@ -11,14 +11,9 @@ from datakit.commands.settings import PackCommand
 from datakit.errors import UsageError
 from datakit.examples.settings import EXAMPLES_OUT, PACKED_OUT
 from datakit.packing.inputs import PackInputs
-from datakit.packing.rounds import Packer
 from datakit.runtime.outputs import Identity
-from datakit.runtime.run import Run, run_job
+from datakit.runtime.run import run_job
 from datakit.settings import as_keywords, parse, recorded
-from datakit.shards import ledger
-from datakit.shards.examples import id_dtype
-from datakit.shards.files import finish_tokens
-from datakit.shards.manifest import Manifest, TokenManifest
 from datakit.shards.output import open_tokens
 from datakit.sources.corpus import Paths, path_list
 
@@ -33,27 +28,7 @@ def pack(*folders: Paths, **settings: Any) -> dict[str, Any]:
     if command.pack.strategy == "best-fit":
         inputs.check_fit(seq_len)
 
-    def work(run: Run) -> Manifest:
-        tokenizer = inputs.save_tokenizer(run.out)
-        dtype = id_dtype(tokenizer.vocab_size)
-        packer = Packer(run.out, seq_len, command.run.seed, dtype, inputs.labels, command.pack.strategy)
-        written = packer.pack(run, inputs.stored())
-        list_files = inputs.copy_lists(run)
-        ledger.write_dropped(run.out, inputs.dropped())
-        manifest = TokenManifest(
-            kind="packed",
-            shards=written.shards,
-            counts=inputs.counts(written.cut),
-            seq_len=seq_len,
-            labels=inputs.labels,
-            tokenizer=tokenizer,
-            formats=inputs.formats(),
-            inputs=inputs.entries(),
-            notes=inputs.notes(),
-            side_files=list_files,
-        )
-        return finish_tokens(run.out, inputs.splits, manifest)
-
+    work = functools.partial(inputs.pack, seq_len, command.run.seed, command.pack.strategy)
     identity = Identity("pack", recorded(command), inputs.stamps(), inputs.splits)
     again = functools.partial(pack, *folders, **as_keywords(command))
     return run_job(out, command.run, identity, work, again).to_dict()

@@ -1,10 +1,10 @@
 """The way from sources to shards, which `infill` and `tokenize` share.
 
-1. `_Pipeline` loads the tokenizer, lists the sources and checks the settings. Nothing is written until all is well.
-2. `_Pipeline.write` divides the sources into portions, and runs a task for each.
-3. `ExampleTasks.process` is that task. It reads its portion in batches, filters them, and has the kind's maker turn
-   them into examples. Those go into one shard for each split or, with --pack, through the first round of packing.
-4. `_Pipeline.write` then runs the second round of packing, adds up the tasks' counts, and returns the manifest.
+1. `make_examples` loads the tokenizer, lists the sources and checks the settings. Nothing is written until all is well.
+2. It divides the sources into portions, and runs `ExampleTasks.process` for each. That reads its portion in batches,
+   filters them, and has the kind's maker turn them into examples. Those go into one shard for each split or, with
+   --pack, through the first round of packing.
+3. It runs the second round of packing, adds up the tasks' counts, and returns the manifest.
 
 With --draws, each portion of the train split has one more task for each later draw. Such a task counts only its
 examples and tokens, since draw 0 has counted and listed the documents.
@@ -54,91 +54,75 @@ _makers: dict[tuple[str, str, str], Maker] = {}
 def make_examples(function: Callable[..., Any], sources: tuple[Paths, ...], given: MakingSettings) -> Manifest:
     """Run or resume the work. `function` is the public one that was called, which a cluster's jobs call again."""
     out = storage.normalize(given.out)
-    pipeline = _Pipeline(function.__name__, sources, given, out)
-    again = functools.partial(function, *sources, **as_keywords(given))
-    manifest = run_job(out, given.run, pipeline.identity(), pipeline.write, again)
-    log_warnings(manifest, already_logged=pipeline.corpus.notes)
-    return manifest
+    command = function.__name__
+    spec, config = fetch(given.tokenizer.tokenizer)
+    kind = kind_class(given).from_settings(given, spec, config)
+    settings: MakingSettings = kind.settings
+    corpus = Corpus(sources, settings.source, settings.reading, out)
+    if given.draws > 1 and TRAIN not in corpus.splits:
+        splits = ", ".join(corpus.splits)
+        raise UsageError(f"--draws repeats the split {TRAIN}, and the sources have only {splits}. Leave it out.")
+    tokenizer, entry = _with_sentinels(kind, spec, config)
+    encoder = Encoder(tokenizer, settings.tokenizer.engine)
+    maker = kind.maker(encoder)
+    formats = [format.describe() for format in kind.formats]
 
-
-class _Pipeline:
-    """The part of a run that happens in the main process."""
-
-    def __init__(self, command: str, sources: tuple[Paths, ...], given: MakingSettings, out: str) -> None:
-        self._command = command
-        spec, config = fetch(given.tokenizer.tokenizer)
-        self._kind = kind_class(given).from_settings(given, spec, config)
-        self._settings: MakingSettings = self._kind.settings
-        self.corpus = Corpus(sources, self._settings.source, self._settings.reading, out)
-        if given.draws > 1 and TRAIN not in self.corpus.splits:
-            splits = ", ".join(self.corpus.splits)
-            raise UsageError(f"--draws repeats the split {TRAIN}, and the sources have only {splits}. Leave it out.")
-        self._tokenizer, self._tokenizer_entry = _with_sentinels(self._kind, spec, config)
-        self._encoder = Encoder(self._tokenizer, self._settings.tokenizer.engine)
-        self._maker = self._kind.maker(self._encoder)
-        self._formats = [format.describe() for format in self._kind.formats]
-
-    def identity(self) -> Identity:
-        contents = {
-            "tokenizer": self._tokenizer_entry.checksum,
-            "format": xxhash.xxh3_64_hexdigest(json.dumps(self._formats).encode()),
-        }
-        return Identity(self._command, recorded(self._settings), self.corpus.stamps, self.corpus.splits, contents)
-
-    def write(self, run: Run) -> Manifest:
-        self._tokenizer.save(storage.join(run.out, TOKENIZER))
+    def write(run: Run) -> Manifest:
+        tokenizer.save(storage.join(run.out, TOKENIZER))
         dropped_folder = run.scratch("dropped")
-        portions, accounts = self._kind.divide(run, self.corpus.portions(run), dropped_folder)
-        self._warm_up(portions)
+        portions, accounts = kind.divide(run, corpus.portions(run), dropped_folder)
+        _warm_up(encoder, maker, portions)
 
-        packer = self._packer(run.out) if self._settings.example.pack else None
-        checksum = self._tokenizer_entry.checksum
-        tasks = ExampleTasks(run.out, dropped_folder, self._kind, checksum, self._encoder.engine, packer)
-        tasks.keep_loaded(self._encoder, self._maker, self._kind)
-        results = run.stage(self._command, tasks.plan(portions))
+        seq_len = settings.example.seq_len
+        packer = Packer(run.out, seq_len, settings.run.seed, id_dtype(entry.vocab_size), kind.has_labels)
+        tasks = ExampleTasks(run.out, dropped_folder, kind, entry.checksum, encoder.engine, packer)
+        tasks.keep_loaded(encoder, maker, kind)
+        results = run.stage(command, tasks.plan(portions))
 
         accounts += [result.account for result in results]
         counts = total(account.counts for account in accounts)
-        self.corpus.check_found(counts)
-        if packer:
+        corpus.check_found(counts)
+        if settings.example.pack:
             shards = packer.second_round(run, [result.written for result in results])
         else:
             shards = [shard for result in results for shard in result.written.shards]
-        self.corpus.check_splits(shards)
+        corpus.check_splits(shards)
         write_dropped(run.out, read_dropped(dropped_folder, accounts))
         list_files = {file: checksum for result in results for file, checksum in result.list_files.items()}
 
-        engine = {"engine": self._encoder.engine, "engine_reason": self._encoder.reason}
         manifest = TokenManifest(
-            kind="packed" if packer else "examples",
-            seq_len=self._settings.example.seq_len,
-            labels=self._kind.has_labels,
-            tokenizer=msgspec.structs.replace(self._tokenizer_entry, **engine),
-            formats=self._formats,
-            inputs=self.corpus.describe(),
+            kind="packed" if settings.example.pack else "examples",
+            seq_len=seq_len,
+            labels=kind.has_labels,
+            tokenizer=msgspec.structs.replace(entry, engine=encoder.engine, engine_reason=encoder.reason),
+            formats=formats,
+            inputs=corpus.describe(),
             counts=counts,
             shards=shards,
             side_files=list_files or _write_empty_list(run.out),
         )
-        manifest.notes += self.corpus.notes
-        manifest.notes += self._kind.warnings(manifest)
-        return finish_tokens(run.out, self.corpus.splits, manifest)
+        manifest.notes = [*corpus.notes, *kind.warnings(manifest)]
+        return finish_tokens(run.out, corpus.splits, manifest)
 
-    def _packer(self, out: str) -> Packer:
-        dtype = id_dtype(self._tokenizer.vocab_size)
-        return Packer(out, self._settings.example.seq_len, self._settings.run.seed, dtype, self._kind.has_labels)
+    contents = {"tokenizer": entry.checksum, "format": xxhash.xxh3_64_hexdigest(json.dumps(formats).encode())}
+    identity = Identity(command, recorded(settings), corpus.stamps, corpus.splits, contents)
+    again = functools.partial(function, *sources, **as_keywords(given))
+    manifest = run_job(out, given.run, identity, write, again)
+    log_warnings(manifest, already_logged=corpus.notes)
+    return manifest
 
-    def _warm_up(self, portions: Sequence[Portion]) -> None:
-        """Check the engine on real data, and load the kernels once, so that forked workers inherit them."""
-        batch = next(portions[0].read(), None) if portions else None
-        if batch is None:
-            return
-        texts = from_column(batch["content"])
-        self._encoder.check_on_sample(texts)
-        if len(portions) > 1:
-            first_documents = batch[: int((texts.offsets[1:] < _WARM_UP_BYTES).sum())]
-            unused_ledger = Ledger()
-            self._maker.make(unused_ledger.keep(self._maker.screen(first_documents)), unused_ledger)
+
+def _warm_up(encoder: Encoder, maker: Maker, portions: Sequence[Portion]) -> None:
+    """Check the engine on real data, and load the kernels once, so that forked workers inherit them."""
+    batch = next(portions[0].read(), None) if portions else None
+    if batch is None:
+        return
+    texts = from_column(batch["content"])
+    encoder.check_on_sample(texts)
+    if len(portions) > 1:
+        first_documents = batch[: int((texts.offsets[1:] < _WARM_UP_BYTES).sum())]
+        unused_ledger = Ledger()
+        maker.make(unused_ledger.keep(maker.screen(first_documents)), unused_ledger)
 
 
 def _with_sentinels(kind: Kind[Any], spec: dict[str, Any], config: dict[str, Any]) -> tuple[Tokenizer, TokenizerEntry]:
@@ -175,7 +159,7 @@ class ExampleTasks:
     kind: Kind[Any]
     tokenizer_checksum: str
     engine: str
-    packer: Packer | None
+    packer: Packer
 
     def plan(self, portions: Sequence[Portion]) -> list[Task[TaskResult]]:
         """The tasks, draw by draw. A later draw's shards are numbered after those of the draw before."""
@@ -200,7 +184,7 @@ class ExampleTasks:
 
     def _write(self, portion: Portion, draw: int, number: int, ledger: Ledger) -> WrittenShards:
         examples = self._examples(portion, draw, ledger)
-        if self.packer:
+        if self.kind.settings.example.pack:
             written = _write_packed(self.packer, examples, number)
         else:
             written = _write_examples(self.out, examples, number)

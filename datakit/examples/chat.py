@@ -20,7 +20,7 @@ from datakit.errors import UsageError
 from datakit.examples.digests import DigestIndex, DigestWriter, pieces_match
 from datakit.examples.formats import Format
 from datakit.examples.kind import Kind, Maker
-from datakit.examples.reading import ExampleReader, IndexedExample, Mismatch, ParsedExample, SourceDocument, TextRange
+from datakit.examples.reading import ExampleReader, IndexedExample, Mismatch, OriginalDocument, ParsedExample, TextRange
 from datakit.examples.settings import TokenizeCommand
 from datakit.filters.rules import filter_documents, token_failures
 from datakit.filters.settings import FilterSettings
@@ -133,7 +133,7 @@ class ChatReader(ExampleReader[TokenizeCommand]):
         edges = [*_trained_edges(example).tolist(), len(example.ids)]
         digests.add_marks(example.source, [example.offsets[edge] - example.offsets[0] for edge in edges])
 
-    def matches(self, document: SourceDocument, settings: TokenizeCommand, digests: DigestIndex) -> bool:
+    def matches(self, document: OriginalDocument, settings: TokenizeCommand, digests: DigestIndex) -> bool:
         date = settings.tokenize.chat_date
         if date not in self._renderers:
             self._renderers[date] = Renderer(self.tokenizer, date)

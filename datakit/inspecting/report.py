@@ -13,17 +13,16 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from datakit import storage
-from datakit.arrays.ragged import from_column, to_numpy
+from datakit.arrays.ragged import from_column
 from datakit.errors import DatakitError, UsageError
-from datakit.inspecting.rows import WAY_OUT, DecodedExample, ExampleDecoder, SplitRows
+from datakit.inspecting.rows import DecodedExample, ExampleDecoder, SplitRows
 from datakit.inspecting.summary import SummaryLine, summary_lines, warnings
 from datakit.shards.examples import Examples
+from datakit.shards.ledger import sample_dropped
 from datakit.shards.manifest import Manifest, TokenManifest
-from datakit.shards.output import DROPPED, Output, TokenOutput, open_output
+from datakit.shards.output import DROPPED, MAKE_AGAIN, Output, TokenOutput, open_output
 from datakit.wording import counted
 
 _PICTURE_ROWS = 24
@@ -31,9 +30,6 @@ _CANDIDATES = 16  # Rows among which to look for an infilled one.
 
 _LENGTH_BINS = 16
 _FILL_EDGES = (0, 500, 800, 900, 950, 980, 990, 995, 1000)  # In thousandths. Nearly all rows are nearly full.
-
-_SAMPLES_FOR_REASON = 3
-_MOST_GROUPS = 32  # How many row groups of dropped.parquet are searched. A rare reason may then have no sample.
 
 # A long text is shown by this much of each end, unless that leaves out too little to matter.
 _KEPT_LINES = 4
@@ -58,10 +54,6 @@ class Histogram(msgspec.Struct):
 class DroppedSamples(msgspec.Struct):
     count: int
     samples: list[dict[str, str | None]]  # Rows of the table, without their reason.
-
-    @property
-    def samples_lacking(self) -> int:
-        return min(_SAMPLES_FOR_REASON, self.count) - len(self.samples)
 
 
 class DecodedRow(msgspec.Struct):
@@ -101,8 +93,8 @@ class Inspector:
         self._output = open_output(folder)
         self._split = split or self._output.splits[0]
         self._rows = SplitRows(self._output, self._split)
-        self._ranges = self._rows.ranges_to_measure()
-        self._seed = seed % 2**64
+        self._blocks = self._rows.blocks_to_measure()
+        self._seed = seed
 
     def report(self, samples: int, rows: list[int]) -> OutputReport:
         """With these `rows` decoded or, if none are given, this many random `samples`."""
@@ -114,15 +106,16 @@ class Inspector:
         read_row = self._decode if isinstance(manifest, TokenManifest) else self._document
         summary = summary_lines(self._output.folder, manifest)
         summary += [("warning", text) for text in warnings(manifest)]
+        dropped = sample_dropped(self._output.path(DROPPED), manifest.dropped)
         return OutputReport(
             folder=self._output.folder,
             manifest=manifest,
             summary=summary,
             splits={split: _split_sizes(self._output, split) for split in self._output.splits},
             split=self._split,
-            histograms=_histograms(manifest, self._rows, self._ranges),
+            histograms=_histograms(manifest, list(self._blocks.values()), self._rows.count),
             samples=[read_row(row) for row in rows or self._samples(samples)],
-            dropped=_dropped_samples(self._output, self._seed),
+            dropped={reason: DroppedSamples(count, dropped[reason]) for reason, count in manifest.dropped.items()},
         )
 
     def picture(self) -> list[DecodedRow]:
@@ -144,12 +137,13 @@ class Inspector:
         return any(example.infilled for example in self._decode(row, with_text=False).examples)
 
     def _draw(self, count: int) -> list[int]:
-        """Random rows of the measured ranges, whose shards are open already."""
-        starts = [0, *itertools.accumulate(map(len, self._ranges))]
+        """Random rows of the measured blocks, which are read already."""
+        first_rows = list(self._blocks)
+        starts = [0, *itertools.accumulate(map(len, self._blocks.values()))]
         rows = []
         for place in random.Random(self._seed).sample(range(starts[-1]), min(count, starts[-1])):
-            number = bisect.bisect_right(starts, place) - 1
-            rows.append(self._ranges[number][place - starts[number]])
+            block = bisect.bisect_right(starts, place) - 1
+            rows.append(first_rows[block] + place - starts[block])
         return rows
 
     @functools.cached_property
@@ -164,7 +158,7 @@ class Inspector:
     def _decode(self, number: int, with_text: bool = True) -> DecodedRow:
         examples = Examples.from_batch(self._rows.row(number))
         if examples.ids.values.max(initial=0) >= self._decoder.tokenizer.vocab_size:
-            raise DatakitError(f"{self._rows.path(number)}: holds an id that the tokenizer lacks. {WAY_OUT}")
+            raise DatakitError(f"{self._rows.path(number)}: holds an id that the tokenizer lacks. {MAKE_AGAIN}")
         decoded = [self._decoder.decode(example, with_text) for example in examples.each()]
         return DecodedRow(number, sum(example.tokens for example in decoded), decoded)
 
@@ -175,9 +169,9 @@ def _split_sizes(output: Output, split: str) -> dict[str, int]:
     return {"shards": len(shards), **sums}
 
 
-def _histograms(manifest: Manifest, rows: SplitRows, ranges: list[range]) -> dict[str, Histogram]:
-    batches = [batch for each in ranges for batch in rows.read(each)]
-    measured = sum(map(len, ranges))
+def _histograms(manifest: Manifest, blocks: list[pa.Table], row_count: int) -> dict[str, Histogram]:
+    batches = [batch for block in blocks for batch in block.to_batches()]
+    measured = sum(map(len, blocks))
     if not measured:
         return {}
 
@@ -185,31 +179,25 @@ def _histograms(manifest: Manifest, rows: SplitRows, ranges: list[range]) -> dic
         numbers = np.searchsorted([each.low for each in bins[1:]], values, side="right")
         for each, count in zip(bins, np.bincount(numbers, minlength=len(bins)).tolist(), strict=True):
             each.count = count
-        return Histogram(title, measured, measured < rows.count, bins)
+        return Histogram(title, measured, measured < row_count, bins)
 
     if not isinstance(manifest, TokenManifest):
         sizes = _lengths(batches, "content")
-        return {"length": histogram("Bytes in a document", sizes, _doubling_bins(int(sizes.min()), int(sizes.max())))}
+        bit_lengths = range(int(sizes.min()).bit_length(), int(sizes.max()).bit_length() + 2)
+        return {"length": histogram("Bytes in a document", sizes, _bins([(1 << bits) // 2 for bits in bit_lengths]))}
+    even_bins = _bins(sorted({manifest.seq_len * i // _LENGTH_BINS + 1 for i in range(_LENGTH_BINS + 1)}))
     row_lengths = _lengths(batches, "input_ids")
     if manifest.kind == "examples":
-        return {"length": histogram("Tokens in an example", row_lengths, _even_bins(manifest.seq_len))}
+        return {"length": histogram("Tokens in an example", row_lengths, even_bins)}
     example_lengths = np.concatenate([from_column(batch["seq_lengths"]).values for batch in batches])
     return {
-        "length": histogram("Tokens in an example", example_lengths, _even_bins(manifest.seq_len)),
+        "length": histogram("Tokens in an example", example_lengths, even_bins),
         "fill": histogram("Fill of a row", row_lengths, _fill_bins(manifest.seq_len)),
     }
 
 
 def _lengths(batches: list[pa.RecordBatch], column: str) -> NDArray[Any]:
     return np.concatenate([from_column(batch[column]).lengths for batch in batches])
-
-
-def _doubling_bins(least: int, most: int) -> list[Bin]:
-    return _bins([(1 << bits) // 2 for bits in range(least.bit_length(), most.bit_length() + 2)])
-
-
-def _even_bins(seq_len: int) -> list[Bin]:
-    return _bins(sorted({seq_len * i // _LENGTH_BINS + 1 for i in range(_LENGTH_BINS + 1)}))
 
 
 def _bins(edges: list[int]) -> list[Bin]:
@@ -229,36 +217,6 @@ def _fill_bins(seq_len: int) -> list[Bin]:
         if low <= high:
             bins.append(Bin(f"{lower / 10:g}-{upper / 10:g}%", low, high))
     return [*bins, Bin("full", seq_len, seq_len)]
-
-
-def _dropped_samples(output: Output, seed: int) -> dict[str, DroppedSamples]:
-    """By reason, the most common first."""
-    found = {reason: DroppedSamples(count, []) for reason, count in output.manifest.dropped.items() if count}
-    if found:
-        try:
-            _add_samples(output.path(DROPPED), found, np.random.default_rng(seed))
-        except (pa.ArrowException, OSError, KeyError) as error:
-            raise DatakitError(f"{output.path(DROPPED)}: missing or damaged ({error}). {WAY_OUT}") from None
-    return found
-
-
-def _add_samples(path: str, found: dict[str, DroppedSamples], rng: np.random.Generator) -> None:
-    """Look at the reasons of random row groups, and read a whole group only if it has a reason that lacks samples."""
-    with storage.open_read(path) as file:
-        table = pq.ParquetFile(file, read_dictionary=["reason"])
-        for group in rng.permutation(table.num_row_groups)[:_MOST_GROUPS].tolist():
-            if not any(entry.samples_lacking for entry in found.values()):
-                return
-            reasons = table.read_row_group(group, ["reason"], use_threads=False)["reason"].combine_chunks()
-            chosen = []
-            for code, reason in enumerate(reasons.dictionary.to_pylist()):
-                rows = rng.permutation(np.flatnonzero(to_numpy(reasons.indices) == code))
-                lacking = found[reason].samples_lacking if reason in found else 0
-                chosen += [(reason, row) for row in rows[:lacking]]
-            if chosen:
-                listed = table.read_row_group(group, use_threads=False).drop_columns("reason")
-                for reason, row in chosen:
-                    found[reason].samples += listed.slice(row, 1).to_pylist()
 
 
 def shortened(text: str, full: bool) -> tuple[str, str, str]:

@@ -44,9 +44,6 @@ class StepBatch(msgspec.Struct):
     sources: list[StepSource]  # The largest first.
     rows: list[StepRow]
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(msgspec.to_builtins(self))
-
 
 def describe_run_step(folder: str, step: int) -> StepBatch:
     """A step of the run in a trainer's folder, which records how its batches are chosen."""

@@ -135,7 +135,6 @@ def summary_lines(folder: str, manifest: Manifest) -> list[SummaryLine]:
     lines = [("output", folder), *_document_lines(manifest)]
     if isinstance(manifest, TokenManifest):
         lines += _token_lines(manifest)
-        lines += _tokenizer_lines(manifest)
     lines += [("note", note) for note in _notes(manifest)]
     return lines + _split_lines(manifest)
 
@@ -168,12 +167,7 @@ def _token_lines(manifest: TokenManifest) -> list[SummaryLine]:
     sentinels = manifest.count("tokens.sentinels")
     lines = [("examples", examples), ("tokens", f"{out:,} out = {source:,} source + {counted(sentinels, 'sentinel')}")]
     if manifest.draws > 1:
-        lines.append(
-            (
-                "draws",
-                f"{manifest.draws} copies of train; examples, tokens and rows count all of them",
-            )
-        )
+        lines.append(("draws", f"{manifest.draws} copies of train; examples, tokens and rows count all of them"))
     if "trained" in manifest.counts.get("tokens", {}):
         lines.append(("trained", f"{manifest.count('tokens.trained'):,} of those tokens"))
     if manifest.count("coverage.bytes"):
@@ -185,12 +179,8 @@ def _token_lines(manifest: TokenManifest) -> list[SummaryLine]:
     if manifest.kind == "packed":
         rows = f"{manifest.count('rows.total'):,} of {manifest.seq_len:,} tokens, {manifest.fill:.2%} full"
         lines.append(("rows", f"{rows}; {counted(manifest.count('examples.cut'), 'example')} cut"))
-    return lines
-
-
-def _tokenizer_lines(manifest: TokenManifest) -> list[SummaryLine]:
     tokenizer = manifest.tokenizer
-    lines = [("tokenizer", f"{tokenizer.name}, {tokenizer.vocab_size:,} ids")]
+    lines.append(("tokenizer", f"{tokenizer.name}, {tokenizer.vocab_size:,} ids"))
     if tokenizer.added:
         added = counted(len(tokenizer.added), "sentinel")
         lines.append(("added", f"{added}, saved in tokenizer/: {' '.join(tokenizer.added)}"))

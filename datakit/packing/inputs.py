@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import msgspec
 import pyarrow as pa
@@ -11,13 +11,15 @@ import xxhash
 
 from datakit import storage
 from datakit.errors import DatakitError
+from datakit.packing.rounds import Packer
 from datakit.packing.rows import StoredShard, lengths_of
 from datakit.runtime.outputs import saved_identity
 from datakit.runtime.run import Run
 from datakit.runtime.tasks import Task
 from datakit.shards import document_list, ledger
-from datakit.shards.files import RowShape
-from datakit.shards.manifest import Counts, InputEntry, TokenizerEntry
+from datakit.shards.examples import id_dtype
+from datakit.shards.files import RowShape, finish_tokens
+from datakit.shards.manifest import InputEntry, TokenizerEntry, TokenManifest
 from datakit.shards.output import (
     DOCUMENTS,
     DROPPED,
@@ -32,15 +34,6 @@ from datakit.wording import counted
 
 if TYPE_CHECKING:
     from datakit.tokenization.tokenizer import Tokenizer
-
-_LIST_FILES_PER_TASK = 16
-
-
-class _ListCopy(NamedTuple):
-    path: str
-    checksum: str
-    name: str  # Of the copy.
-    prefix: str
 
 
 class PackInputs:
@@ -57,13 +50,20 @@ class PackInputs:
         has_one_tokenizer = len({output.manifest.tokenizer.checksum for output in outputs}) == 1
         self._joined_tokenizer = None if has_one_tokenizer else joined_tokenizer(outputs)
         self.seq_len = max(output.manifest.seq_len for output in outputs)
-        self.labels = any(output.manifest.labels for output in outputs)
         self.splits = list(dict.fromkeys(split for output in outputs for split in output.splits))
-        self._prefixes = _prefixes(outputs)
+        self._prefixes = {output.folder: "" for output in outputs}  # They keep the names in `source` unique.
+        if len(outputs) > 1 and _may_share_names(outputs):
+            self._prefixes = {output.folder: f"{number}:" for number, output in enumerate(outputs, 1)}
 
     def stamps(self) -> dict[str, str]:
         """For each folder, a text that changes when its rows or its list of documents do."""
-        return {output.folder: _stamp(output) for output in self.outputs}
+        stamps = {}
+        for output in self.outputs:
+            parts = [output.fingerprint(split) for split in output.splits]
+            if output.list_files:
+                parts.append(xxhash.xxh3_64_hexdigest("".join(output.list_files.values()).encode()))
+            stamps[output.folder] = " ".join(parts)
+        return stamps
 
     def check_fit(self, seq_len: int) -> None:
         """Refuse rows that are too short for some example."""
@@ -79,21 +79,34 @@ class PackInputs:
                     f"--seq-len {seq_len}."
                 )
 
-    def stored(self) -> list[StoredShard]:
-        """The shards that have rows, split by split."""
+    def pack(self, seq_len: int, seed: int, strategy: str, run: Run) -> TokenManifest:
+        """Write the rows, the tokenizer, and the lists of the kept and the dropped documents."""
+        manifests = [output.manifest for output in self.outputs]
+        labels = any(manifest.labels for manifest in manifests)
+        tokenizer = self._save_tokenizer(run.out)
         stored = [each for output in self.outputs for each in self._stored(output)]
-        return sorted(stored, key=lambda each: self.splits.index(each.shard.split))
+        stored.sort(key=lambda each: self.splits.index(each.shard.split))
+        written = Packer(run.out, seq_len, seed, id_dtype(tokenizer.vocab_size), labels, strategy).pack(run, stored)
+        ledger.write_dropped(run.out, self._dropped())
 
-    def counts(self, cut: int) -> Counts:
-        """The sum of the inputs' counts. Their cut examples were joined again, and `cut` examples are cut now."""
-        counts = ledger.total(output.manifest.counts for output in self.outputs)
-        counts["examples"] = {**counts.get("examples", {}), "cut": cut}
-        return counts
+        counts = ledger.total(manifest.counts for manifest in manifests)
+        counts["examples"] = {**counts.get("examples", {}), "cut": written.cut}  # The inputs' cuts were undone.
+        formats = [format for manifest in manifests for format in manifest.formats]
+        packed = TokenManifest(
+            kind="packed",
+            shards=written.shards,
+            counts=counts,
+            seq_len=seq_len,
+            labels=labels,
+            tokenizer=tokenizer,
+            formats=[format for i, format in enumerate(formats) if format not in formats[:i]],
+            inputs=list(self._input_entries()),
+            notes=list(dict.fromkeys(note for manifest in manifests for note in manifest.notes)),
+            side_files=self._copy_lists(run),
+        )
+        return finish_tokens(run.out, self.splits, packed)
 
-    def notes(self) -> list[str]:
-        return list(dict.fromkeys(note for output in self.outputs for note in output.manifest.notes))
-
-    def save_tokenizer(self, out: str) -> TokenizerEntry:
+    def _save_tokenizer(self, out: str) -> TokenizerEntry:
         """Write the tokenizer that can read all inputs, and return its entry in the manifest."""
         for name in SAVED_TOKENIZER_FILES:
             path = self._widest.path(TOKENIZER, name)
@@ -105,21 +118,19 @@ class PackInputs:
         self._joined_tokenizer.save(storage.join(out, TOKENIZER))
         return msgspec.structs.replace(entry, checksum=self._joined_tokenizer.checksum)
 
-    def copy_lists(self, run: Run) -> dict[str, str]:
+    def _copy_lists(self, run: Run) -> dict[str, str]:
         """Copy the inputs' lists of documents, and return the new files with their checksums."""
-        copies = []
+        tasks = []
         for number, output in enumerate(self.outputs, 1):
             for file, checksum in output.list_files.items():
                 name = file.removeprefix(f"{DOCUMENTS}/").removesuffix(".parquet")
                 if len(self.outputs) > 1:
                     name = f"{number}-{name}"
-                copies.append(_ListCopy(output.path(file), checksum, name, self._prefixes[output.folder]))
-        starts = range(0, len(copies), _LIST_FILES_PER_TASK)
-        groups = [copies[start : start + _LIST_FILES_PER_TASK] for start in starts]
-        results = run.stage("list", [Task(_copy_lists, (group, run.out), len(group)) for group in groups])
-        return {file: checksum for result in results for file, checksum in result.items()}
+                arguments = (output.path(file), checksum, run.out, name, None, self._prefixes[output.folder])
+                tasks.append(Task(document_list.copy_file, arguments, size=1))
+        return {file: checksum for result in run.stage("list", tasks) for file, checksum in result.items()}
 
-    def dropped(self) -> Iterator[pa.RecordBatch]:
+    def _dropped(self) -> Iterator[pa.RecordBatch]:
         for output in self.outputs:
             if not output.manifest.dropped:
                 continue
@@ -127,23 +138,12 @@ class PackInputs:
                 sources = document_list.prefixed(batch["source"], self._prefixes[output.folder])
                 yield batch.set_column(0, "source", sources)
 
-    def formats(self) -> list[dict[str, Any]]:
-        formats = []
-        for output in self.outputs:
-            for format in output.manifest.formats:
-                if format not in formats:
-                    formats.append(format)
-        return formats
-
-    def entries(self) -> list[InputEntry]:
-        """The manifest's `inputs`. An input that `pack` made already has several, each with settings and a prefix."""
-        entries = []
+    def _input_entries(self) -> Iterator[InputEntry]:
+        """An input that `pack` made already has several, each with settings and a prefix."""
         for output in self.outputs:
             for entry in output.manifest.inputs:
-                settings = output.manifest.settings_of(entry)
                 prefix = self._prefixes[output.folder] + (entry.prefix or "")
-                entries.append(msgspec.structs.replace(entry, settings=settings, prefix=prefix))
-        return entries
+                yield msgspec.structs.replace(entry, settings=output.manifest.settings_of(entry), prefix=prefix)
 
     def _stored(self, output: TokenOutput) -> list[StoredShard]:
         shape = RowShape.of(output.manifest)
@@ -182,20 +182,6 @@ def _has_chats(output: TokenOutput) -> bool:
     return any(output.manifest.settings_of(entry).get("chat") for entry in output.manifest.inputs)
 
 
-def _copy_lists(copies: list[_ListCopy], out: str) -> dict[str, str]:
-    checksums: dict[str, str] = {}
-    for copy in copies:
-        checksums |= document_list.copy_file(copy.path, copy.checksum, out, copy.name, prefix=copy.prefix)
-    return checksums
-
-
-def _stamp(output: TokenOutput) -> str:
-    parts = [output.fingerprint(split) for split in output.splits]
-    if output.list_files:
-        parts.append(xxhash.xxh3_64_hexdigest("".join(output.list_files.values()).encode()))
-    return " ".join(parts)
-
-
 def _check_draws(outputs: list[TokenOutput]) -> None:
     """Refuse inputs with different numbers of draws. To even them out, some examples would be stored several times."""
     with_train = [output for output in outputs if "train" in output.splits]
@@ -210,13 +196,6 @@ def _check_draws(outputs: list[TokenOutput]) -> None:
 
 def _is_cut(output: TokenOutput) -> bool:
     return output.manifest.kind == "packed" and output.manifest.count("examples.cut") > 0
-
-
-def _prefixes(outputs: list[TokenOutput]) -> dict[str, str]:
-    """What goes before the `source`s of each folder, to keep them unique: its number, or nothing."""
-    if len(outputs) > 1 and _may_share_names(outputs):
-        return {output.folder: f"{number}:" for number, output in enumerate(outputs, 1)}
-    return {output.folder: "" for output in outputs}
 
 
 def _may_share_names(outputs: list[TokenOutput]) -> bool:

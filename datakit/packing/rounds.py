@@ -95,7 +95,8 @@ class Packer:
         """Pack all of `stored`, into shards that are numbered after `earlier`."""
         tasks = []
         for split, own in _by_split(stored).items():
-            last_number = max((_number(shard) for shard in earlier if shard.split == split), default=-1)
+            names = [PurePosixPath(shard.file).stem for shard in earlier if shard.split == split]
+            last_number = max((int(name.removeprefix("data-")) for name in names), default=-1)
             draws = itertools.groupby(own, key=lambda each: each.shard.draw)
             windows = [window for _, same_draw in draws for window in self._windows(list(same_draw))]
             for number, window in enumerate(windows, last_number + 1):
@@ -139,15 +140,15 @@ class Packer:
         return [write_shard(self.out, shard_file(split, number), split, schema, gather(window, plan))]
 
     def _load(self, stored: StoredShard) -> list[Examples]:
-        return [self._conformed(examples) for examples in stored.examples()]
-
-    def _conformed(self, examples: Examples) -> Examples:
         """Inputs may differ in the width of their ids, and in having labels. Text without labels is all trained on."""
-        labels = examples.labels
-        if self.labels and labels is None:
-            labels = examples.ids.values.astype(np.int32)
-        ids = Ragged(examples.ids.values.astype(self.dtype, copy=False), examples.ids.offsets)
-        return examples._replace(ids=ids, labels=labels)
+        window = []
+        for examples in stored.examples():
+            labels = examples.labels
+            if self.labels and labels is None:
+                labels = examples.ids.values.astype(np.int32)
+            ids = Ragged(examples.ids.values.astype(self.dtype, copy=False), examples.ids.offsets)
+            window.append(examples._replace(ids=ids, labels=labels))
+        return window
 
 
 def _by_split(stored: Sequence[StoredShard]) -> dict[str, list[StoredShard]]:
@@ -156,7 +157,3 @@ def _by_split(stored: Sequence[StoredShard]) -> dict[str, list[StoredShard]]:
     for each in sorted(stored, key=lambda each: each.shard.draw):
         splits.setdefault(each.shard.split, []).append(each)
     return splits
-
-
-def _number(shard: Shard) -> int:
-    return int(PurePosixPath(shard.file).stem.removeprefix("data-"))

@@ -36,10 +36,10 @@ class StoredShard:
         """The whole examples. Packed rows are taken apart."""
         batches = read_rows(storage.join(self.folder, self.shard.file), self.shard, self.shape)
         window = [rejoined(batches)] if self.is_cut else [Examples.from_batch(batch) for batch in batches]
-        return [examples._replace(sources=self._prefixed(examples.sources)) for examples in window]
-
-    def _prefixed(self, sources: Ragged) -> Ragged:
-        return from_column(prefixed(to_strings(sources), self.prefix))
+        for i, examples in enumerate(window):
+            sources = prefixed(to_strings(examples.sources), self.prefix)
+            window[i] = examples._replace(sources=from_column(sources))
+        return window
 
 
 def rejoined(batches: list[pa.RecordBatch]) -> Examples:

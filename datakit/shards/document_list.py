@@ -19,7 +19,7 @@ from datakit import documents, storage
 from datakit.arrays.ragged import Ragged, from_column, from_texts, to_arrow, to_numpy, to_strings
 from datakit.errors import DatakitError
 from datakit.shards.files import ParquetWriter
-from datakit.shards.output import DOCUMENTS, MAKE_AGAIN, MANIFEST, check_checksum, is_list_file, open_output
+from datakit.shards.output import DOCUMENTS, MAKE_AGAIN, MANIFEST, check_checksum, open_output
 from datakit.storage.checksums import Checksum
 
 _LABELS = ("repository", "path", "commit", "license", "language")  # Taken from the document as they are.
@@ -71,8 +71,8 @@ def files(folder: str) -> dict[str, str | None]:
     """The files of a folder's list, each with its checksum if the folder has a manifest."""
     if storage.exists(storage.join(folder, MANIFEST)):
         return dict(open_output(folder).list_files)
-    names = (f"{DOCUMENTS}/{name}" for name in storage.list_names(storage.join(folder, DOCUMENTS)))
-    return dict.fromkeys(filter(is_list_file, names))
+    names = storage.list_names(storage.join(folder, DOCUMENTS))
+    return dict.fromkeys(f"{DOCUMENTS}/{name}" for name in names if name.endswith(".parquet"))
 
 
 def read(folder: str, columns: Sequence[str] | None = None, split: str | None = None) -> Iterator[pa.RecordBatch]:

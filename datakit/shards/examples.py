@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from datakit.arrays.ragged import Ragged, from_column, offsets_of, to_arrow, to_lists, to_numpy
+from datakit.arrays.ragged import Ragged, from_column, offsets_of, to_arrow, to_lists, to_numpy, to_strings
 
 IGNORED = -100  # The label of a token that is not trained on.
 
@@ -37,10 +37,6 @@ class Example(NamedTuple):
     ids: NDArray[Any]
     labels: NDArray[Any] | None
 
-    @property
-    def is_all_trained(self) -> bool:
-        return self.labels is None or not (self.labels == IGNORED).any()
-
 
 class Examples(NamedTuple):
     """Many examples, with no Python object for each."""
@@ -51,14 +47,11 @@ class Examples(NamedTuple):
     labels: NDArray[Any] | None = None  # One for each of `ids.values`.
 
     def each(self) -> Iterator[Example]:
-        names = self.sources.values.tobytes()
-        name_edges = itertools.pairwise(self.sources.offsets.tolist())
-        id_edges = itertools.pairwise(self.ids.offsets.tolist())
-        for (name_start, name_stop), (start, stop), piece in zip(
-            name_edges, id_edges, self.pieces.tolist(), strict=True
-        ):
+        names = to_strings(self.sources).to_pylist()
+        edges = itertools.pairwise(self.ids.offsets.tolist())
+        for name, piece, (start, stop) in zip(names, self.pieces.tolist(), edges, strict=True):
             labels = None if self.labels is None else self.labels[start:stop]
-            yield Example(names[name_start:name_stop].decode(), piece, self.ids.values[start:stop], labels)
+            yield Example(name, piece, self.ids.values[start:stop], labels)
 
     def to_batch(self) -> pa.RecordBatch:
         offsets = self.ids.offsets

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, SupportsInt
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ from datakit.shards.output import DROPPED, MAKE_AGAIN, Output
 
 DROPPED_SCHEMA = pa.schema([documents.SCHEMA.field(name) for name in ("source", "reason", "detail")])
 _EXCERPT_CHARACTERS = 200
+_SAMPLES_FOR_REASON = 3
+_MOST_GROUPS = 32
 
 
 class Account(msgspec.Struct):
@@ -115,6 +118,29 @@ def read_listed(output: Output, columns: list[str] | None = None) -> Iterator[pa
                 yield batch.select(columns or DROPPED_SCHEMA.names)
     except (OSError, KeyError, pa.ArrowException):
         raise DatakitError(f"{path}: missing or damaged. {MAKE_AGAIN}") from None
+
+
+def sample_dropped(path: str, counts: Mapping[str, int]) -> dict[str, list[dict[str, Any]]]:
+    """A few rows of dropped.parquet for each of these reasons. In a very long table, a rare reason may get none."""
+    samples: dict[str, list[dict[str, Any]]] = {reason: [] for reason in counts}
+    if not counts:
+        return samples
+    try:
+        with storage.open_read(path) as file:
+            table = pq.ParquetFile(file)
+            for group in range(0, table.num_row_groups, table.num_row_groups // _MOST_GROUPS + 1):
+                rows = table.read_row_group(group, use_threads=False)
+                reasons = np.array(rows["reason"].to_pylist())
+                for reason, found in samples.items():
+                    places = np.flatnonzero(reasons == reason)
+                    spread = places[:: max(len(places) // _SAMPLES_FOR_REASON, 1)]
+                    for place in spread[: _SAMPLES_FOR_REASON - len(found)]:
+                        found += rows.slice(place, 1).drop_columns("reason").to_pylist()
+                if all(len(samples[reason]) >= min(count, _SAMPLES_FOR_REASON) for reason, count in counts.items()):
+                    break
+    except (OSError, KeyError, pa.ArrowException):
+        raise DatakitError(f"{path}: missing or damaged. {MAKE_AGAIN}") from None
+    return samples
 
 
 def total(counts: Iterable[Mapping[str, Any]]) -> Counts:

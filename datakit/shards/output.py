@@ -55,7 +55,8 @@ class Output:
     @property
     def list_files(self) -> dict[str, str]:
         """The files of the list of kept documents, with their checksums."""
-        return {name: checksum for name, checksum in self.manifest.side_files.items() if is_list_file(name)}
+        side_files = self.manifest.side_files
+        return {name: checksum for name, checksum in side_files.items() if name.startswith(f"{DOCUMENTS}/")}
 
     def check_sums(self) -> None:
         """Refuse a manifest whose shards do not add up to its counts, as when an entry is lost or repeated."""
@@ -82,10 +83,6 @@ class Output:
 @dataclass(frozen=True)
 class TokenOutput(Output):
     manifest: TokenManifest
-
-
-def is_list_file(name: str) -> bool:
-    return name.startswith(f"{DOCUMENTS}/") and name.endswith(".parquet")
 
 
 def open_output(folder: str | os.PathLike[str], kinds: Sequence[OutputKind] = ALL_KINDS) -> Output:
@@ -121,8 +118,6 @@ def _read_manifest(folder: str) -> Manifest:
         data = storage.read_bytes(path)
     except (FileNotFoundError, NotADirectoryError):
         raise DatakitError(_why_no_manifest(folder)) from None
-    except IsADirectoryError:
-        raise DatakitError(f"{path}: is a folder, not a manifest. Name the folder given as --out.") from None
     except OSError as error:
         raise storage.explain(path, error) from None
     try:
