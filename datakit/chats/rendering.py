@@ -14,10 +14,10 @@ from datakit.chats.templates import (
     BLOCK_DELIMITERS,
     CLOSE,
     OPEN,
+    PLAIN_KEY_COUNT,
     SAMPLE_TOOL_NAME,
     SAMPLE_TOOLS,
     AdaptedTemplate,
-    ChatTemplate,
     DelimitedChat,
     FieldSpan,
     LocatedFields,
@@ -39,7 +39,6 @@ from datakit.tokenization.tokenizer import Tokenizer
 
 REFUSED = "refused_by_template"
 _CACHE_SIZE = 256
-_PLAIN_KEY_COUNT = len(("role", "content"))
 
 # Stands inside a chat's text that spells a control token while the template runs, so that it is not taken for one.
 ESCAPE = "\ufdd2"
@@ -158,10 +157,9 @@ class PlainChatShape:
 
 class Renderer:
     def __init__(self, tokenizer: Tokenizer, date: str | None) -> None:
-        self._config = tokenizer.config
-        self._date = date
+        self._eos = tokenizer.config["eos_token"]
         self._controls = ControlMatcher(tokenizer)
-        self._template = functools.cache(self._new_template)
+        self._template = functools.cache(functools.partial(AdaptedTemplate, tokenizer.config, date))
         self._turn_format = functools.lru_cache(_CACHE_SIZE)(self._new_turn_format)
         self._plain_shape = functools.lru_cache(_CACHE_SIZE)(self._new_plain_shape)
 
@@ -184,13 +182,17 @@ class Renderer:
             turns = self._plain_turns(text, messages, controls)
         if turns:
             return _in_bytes(text, controls, turns, escaped)
-        _check_documents_are_written(text, [arguments, *messages])
+        for holder, key in itertools.product([arguments, *messages], ("documents", "context")):
+            if not _is_written(holder.get(key), text):  # Answers depend on them, and few templates know these keys.
+                raise Unusable(LOST, f'the template leaves out its "{key}".')
         located = self._locate(text, messages, variables)
         turns = find_turns(located, messages, self._turn_format("tools" in chat, to_text(arguments)))
         rendered = _in_bytes(text, _outside_fields(controls, located.spans, text), turns, escaped)
+        # Some datasets list the tools in the system message, under a key that only their own template knows.
+        has_listed_tools = all(_is_written(messages[0].get(key), text) for key in ("tools", "functions"))
         return rendered._replace(
             reasoning_left_out=leaves_out_reasoning(located, messages, turns),
-            tools_left_out=("tools" in chat and not self._writes_tools) or _leaves_out_own_tools(text, messages),
+            tools_left_out=("tools" in chat and not self._writes_tools) or not has_listed_tools,
         )
 
     def has_generation_blocks(self, with_tools: bool) -> bool:
@@ -216,19 +218,16 @@ class Renderer:
 
     def _plain_turns(self, text: str, messages: list[Message], controls: list[int]) -> Turns | None:
         contents = [message["content"] for message in messages]
-        if sum(map(len, messages)) != _PLAIN_KEY_COUNT * len(messages):
+        if sum(map(len, messages)) != PLAIN_KEY_COUNT * len(messages):
             return None
         shape = self._plain_shape(tuple([message["role"] for message in messages]))
         if shape is None or shape.control_count != len(controls):
             return None
         return shape.fit(text, contents)
 
-    def _new_template(self, with_tools: bool) -> AdaptedTemplate:
-        return AdaptedTemplate(ChatTemplate(self._config, self._date, with_tools), with_tools)
-
     def _new_turn_format(self, with_tools: bool, arguments: str) -> TurnFormat:
         variables = {**json.loads(arguments), "tools": SAMPLE_TOOLS if with_tools else None}
-        return TurnFormat(self._template(with_tools), self._controls.pattern, self._config["eos_token"], variables)
+        return TurnFormat(self._template(with_tools), self._controls.pattern, self._eos, variables)
 
     def _new_plain_shape(self, roles: tuple[str, ...]) -> PlainChatShape | None:
         messages = [{"role": role, "content": "Words"} for role in roles]
@@ -246,21 +245,8 @@ class Renderer:
         return any(SAMPLE_TOOL_NAME in located.text for located in found if located)
 
 
-def _check_documents_are_written(text: str, holders: list[dict[str, Any]]) -> None:
-    """Answers depend on them, and few templates know these keys."""
-    for holder in holders:
-        for key in ("documents", "context"):
-            if not _is_written(holder.get(key), text):
-                raise Unusable(LOST, f'the template leaves out its "{key}".')
-
-
-def _leaves_out_own_tools(text: str, messages: list[Message]) -> bool:
-    """Some datasets list the tools in the system message, under a key that only their own template knows."""
-    return not all(_is_written(messages[0].get(key), text) for key in ("tools", "functions"))
-
-
 def _is_written(value: Any, text: str) -> bool:
-    """It looks for the value's longest phrase."""
+    """Whether the text has the value's longest phrase."""
     if value is None:
         return True
     phrases = [phrase for leaf in leaves(value) if isinstance(leaf, str) for phrase in PHRASE.findall(leaf)]

@@ -56,6 +56,7 @@ SAMPLE_TOOLS = [
 
 # The names to try for a role that a template does not know.
 _OTHER_NAMES = {"developer": ["system"], "ipython": ["tool"], "tool": ["ipython", "function", "observation"]}
+PLAIN_KEY_COUNT = 2  # A plain message has only "role" and "content".
 _PLAIN_ROLES = ("system", "user", "assistant")
 
 
@@ -276,8 +277,8 @@ class _CallForm:
 class AdaptedTemplate:
     """Renders messages of datakit's shape in the form that one template wants."""
 
-    def __init__(self, template: ChatTemplate, with_tools: bool) -> None:
-        self.source = template
+    def __init__(self, config: dict[str, Any], date: str | None, with_tools: bool) -> None:
+        self.source = ChatTemplate(config, date, with_tools)
         self._sample_variables = {"tools": SAMPLE_TOOLS} if with_tools else {}
         self._role_names: dict[str, str] = {}
         self._content_as_parts = False
@@ -311,7 +312,7 @@ class AdaptedTemplate:
         return self.attempt(messages, self._sample_variables) is not None
 
     def _adapted(self, message: Message) -> Message:
-        if len(message) == len(("role", "content")) and message["role"] in _PLAIN_ROLES and not self._content_as_parts:
+        if len(message) == PLAIN_KEY_COUNT and message["role"] in _PLAIN_ROLES and not self._content_as_parts:
             return message
         adapted = {**message, "role": self._role_name(message["role"])}
         adapted.pop("weight", None)

@@ -22,13 +22,15 @@ from typing import Any, NamedTuple
 from datakit.chats.messages import Message
 from datakit.chats.templates import AdaptedTemplate, LocatedFields, sample_call, sample_chat, sample_message
 from datakit.chats.values import Unusable, to_text
+from datakit.errors import DatakitError
 
 LOST = "lost_by_template"
 UNCLEAR = "unclear_turns"
 _MOST_SAMPLE_CALLS = 2
 
 # A template's tags need not be control tokens of the tokenizer.
-TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]"
+_TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]"
+_TAG_IN_ANSWER = re.compile("(?i)think|thought|reason|answer|response|tool")
 
 
 class TurnStart(NamedTuple):
@@ -54,7 +56,7 @@ class TurnFormat:
         self._controls = controls
         self._eos = eos
         self._variables = variables
-        self._tag = re.compile(f"{controls.pattern}|{TAG}")
+        self._tag = re.compile(f"{controls.pattern}|{_TAG}")
         self._unit = re.compile(rf"{self._tag.pattern}|\w+|.", re.DOTALL)
         self.opening = functools.cache(self._opening)
         self.closing = functools.cache(self._closing)
@@ -162,6 +164,23 @@ class TurnFormat:
 
     def _attempt(self, messages: list[Message], prompt: bool = False) -> LocatedFields | None:
         return self._template.attempt(messages, self._variables, prompt)
+
+
+def variables_and_tags(config: dict[str, Any], date: str | None) -> tuple[tuple[str, ...], set[str]]:
+    """The variables that the template reads, and the tags, such as <|im_end|>, that it writes between turns."""
+    config = {"eos_token": "<eos>", **config}  # A tokenizer that lacks one gets it later.
+    for with_tools in (False, True):  # Some templates are only for chats with tools.
+        try:
+            template = AdaptedTemplate(config, date, with_tools)
+            break
+        except Exception as error:  # A template is a program, and can raise anything.
+            problem = f"The chat template fails on a question and its answer: {error}."
+    else:
+        raise DatakitError(f"{problem} Mend it, or give --chat-template.")
+    chat = sample_chat("assistant") * 2
+    located = template.attempt([sample_message("system"), *chat], {}) or template.attempt(chat, {})
+    tags = {tag for tag in re.findall(_TAG, located.text if located else "") if not _TAG_IN_ANSWER.search(tag)}
+    return tuple(sorted(template.source.variables)), tags
 
 
 def _tail(located: LocatedFields) -> str:

@@ -103,19 +103,15 @@ def without_nulls(value: Any) -> Any:
     """Arrow gives each struct every key that any row has, and templates test for keys."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if not is_null(item)}
-    return _each(without_nulls, value)
+    return list(map(without_nulls, value)) if isinstance(value, list) else with_nulls(value)
 
 
 def with_nulls(value: Any) -> Any:
     """The value with null for NaN and infinity, which JSON cannot hold."""
     if isinstance(value, dict):
         return {key: with_nulls(item) for key, item in value.items()}
-    return _each(with_nulls, value)
-
-
-def _each(change: Any, value: Any) -> Any:
     if isinstance(value, list):
-        return [change(item) for item in value]
+        return list(map(with_nulls, value))
     return None if is_null(value) else value
 
 

@@ -1,7 +1,11 @@
 """Chats: each example is one chat in its model's template, with labels on the assistant's words."""
 
 import dataclasses
+import datetime
+import functools
+from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import msgspec
@@ -14,9 +18,9 @@ from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import Ragged, from_column, from_texts, offsets_of
 from datakit.chats.labels import encode_chats, truncated_lengths, wrong_label
 from datakit.chats.rendering import Rendered, Renderer
-from datakit.chats.runs import chat_warnings, choose_template, count_turns, template_date, variables_and_tags
+from datakit.chats.turns import variables_and_tags
 from datakit.chats.values import Unusable
-from datakit.errors import UsageError
+from datakit.errors import DatakitError, UsageError
 from datakit.examples.digests import DigestIndex, DigestWriter, pieces_match
 from datakit.examples.formats import Format
 from datakit.examples.kind import Kind, Maker
@@ -24,13 +28,33 @@ from datakit.examples.reading import ExampleReader, IndexedExample, Mismatch, Or
 from datakit.examples.settings import TokenizeCommand
 from datakit.filters.rules import filter_documents, token_failures
 from datakit.filters.settings import FilterSettings
+from datakit.runtime.outputs import saved_identity
 from datakit.shards.examples import IGNORED, Examples, id_dtype
-from datakit.shards.ledger import Ledger
+from datakit.shards.ledger import Ledger, sample_dropped
 from datakit.shards.manifest import TokenManifest
+from datakit.shards.output import DROPPED
 from datakit.tokenization.encoder import Encoder
+from datakit.tokenization.fetching import read_template
 from datakit.tokenization.tokenizer import Tokenizer
+from datakit.wording import counted, one_line
 
 _NO_TEXT = Rendered(b"", [], [], [])
+
+# The reasons for a drop that the summary explains. Each has a way out, unless the drop's own detail gives it.
+_DROPS = {
+    "lost_by_template": "Give a --chat-template that writes every message, tool call and document.",
+    "refused_by_template": "Mend the chats, or give another --chat-template.",
+    "unclear_turns": "Give another --chat-template.",
+    **dict.fromkeys(("preference_data", "invalid_tool_call", "not_text", "partial_weight", "reserved_character"), ""),
+}
+_KEPT = {
+    "reasoning_left_out": "reasoning that the template leaves out or does not train. Give a --chat-template that "
+    "keeps it in every turn.",
+    "tools_left_out": "tool definitions that the template leaves out. Describe the tools in the system message, or "
+    "give another --chat-template.",
+    "without_stop_token": "an answer that no token ends, so it does not teach the model to stop. Give a "
+    "--chat-template that ends every answer.",
+}
 
 
 class ChatMaker:
@@ -75,7 +99,13 @@ class ChatMaker:
         ledger.add("tokens.sentinels", controls)
         ledger.add("tokens.trained", trained[kept].sum())
         ledger.add("tokens.truncated", lost.sum())
-        count_turns([rendered[i] for i in kept.tolist()], self._added_ids, ledger)
+        chats = [rendered[i] for i in kept.tolist()]
+        ledger.add("chats.without_stop_token", sum("" in chat.stops for chat in chats))
+        ledger.add("chats.reasoning_left_out", sum(chat.reasoning_left_out for chat in chats))
+        ledger.add("chats.tools_left_out", sum(chat.tools_left_out for chat in chats))
+        for stop, count in Counter(stop for chat in chats for stop in chat.stops).items():
+            if stop in self._added_ids:
+                ledger.add(f"stop_tokens.{self._added_ids[stop]}", count)
 
         narrow = Ragged(kept_ids.values.astype(id_dtype(self._encoder.tokenizer.vocab_size)), kept_ids.offsets)
         sources = take(from_column(batch["source"]), kept)
@@ -111,7 +141,7 @@ class ChatReader(ExampleReader[TokenizeCommand]):
 
     def __init__(self, formats: Sequence[Format], tokenizer: Tokenizer) -> None:
         super().__init__(formats, tokenizer)
-        self._renderers: dict[str | None, Renderer] = {}  # By date.
+        self._renderer_for_date = functools.cache(functools.partial(Renderer, tokenizer))
 
     def read(self, example: IndexedExample) -> ParsedExample | None:
         if example.labels is None:
@@ -134,13 +164,11 @@ class ChatReader(ExampleReader[TokenizeCommand]):
         digests.add_marks(example.source, [example.offsets[edge] - example.offsets[0] for edge in edges])
 
     def matches(self, document: OriginalDocument, settings: TokenizeCommand, digests: DigestIndex) -> bool:
-        date = settings.tokenize.chat_date
-        if date not in self._renderers:
-            self._renderers[date] = Renderer(self.tokenizer, date)
+        renderer = self._renderer_for_date(settings.tokenize.chat_date)
         if not document.text:
             return False
         try:
-            rendered = self._renderers[date].render(document.text)
+            rendered = renderer.render(document.text)
         except Unusable as error:
             raise Mismatch(f"is not listed as dropped, but {error}") from None
         text = self.encoder.spell(encode_chats(self.encoder, [rendered]).ids.values)
@@ -151,7 +179,7 @@ class ChatReader(ExampleReader[TokenizeCommand]):
         if not edges:
             return True
         chat = msgspec.json.decode(document.text)
-        may_pass_over = self._renderers[date].has_generation_blocks("tools" in chat)
+        may_pass_over = renderer.has_generation_blocks("tools" in chat)
         problem = wrong_label(chat["messages"], text, edges, may_pass_over)
         if problem:
             raise Mismatch(f"{problem} Make the output again with --overwrite.")
@@ -172,9 +200,16 @@ class ChatKind(Kind[TokenizeCommand]):
         own = settings.tokenize
         if own.overflow == "split" or own.suffix:
             raise UsageError("A chat is never split and takes no --suffix. Its --overflow is drop or truncate.")
-        choose_template(own.chat_template, settings.tokenizer.tokenizer, config)
-        resumed = None if settings.run.overwrite else storage.normalize(settings.out)
-        date = template_date(own.chat_date, config, resumed)
+        if own.chat_template:
+            is_inline = "{{" in own.chat_template or "{%" in own.chat_template
+            path = Path(own.chat_template)
+            config["chat_template"] = own.chat_template if is_inline else read_template(path.expanduser())
+        if not config.get("chat_template"):
+            raise DatakitError(
+                f'The tokenizer "{settings.tokenizer.tokenizer}" has no chat template. '
+                "Give a chat model as --tokenizer, or add --chat-template."
+            )
+        date = _template_date(settings, config)
         own = dataclasses.replace(own, overflow=own.overflow or "drop", chat_date=date)
         variables, tags = variables_and_tags(config, date)
         for token in spec.get("added_tokens") or []:
@@ -190,4 +225,28 @@ class ChatKind(Kind[TokenizeCommand]):
         return ChatMaker(encoder, self.settings)
 
     def warnings(self, manifest: TokenManifest) -> list[str]:
-        return chat_warnings(manifest, storage.normalize(self.settings.out))
+        path = storage.join(storage.normalize(self.settings.out), DROPPED)
+        counts = {reason: count for reason, count in manifest.dropped.items() if reason in _DROPS}
+        warnings = []
+        for reason, samples in sample_dropped(path, counts).items():
+            warning = f"{counted(counts[reason], 'chat')} dropped as {reason} (see {DROPPED})."
+            for sample in samples[:1]:
+                warning += f" One is {sample['source']}: {sample['detail'][:300].rstrip('.')}."
+            warnings.append(one_line(f"{warning} {_DROPS[reason]}".strip()))
+        for name, text in _KEPT.items():
+            count = manifest.count(f"chats.{name}")
+            if count:
+                warnings.append(f"{counted(count, 'chat')} kept with {text}")
+        return warnings
+
+
+def _template_date(settings: TokenizeCommand, config: dict[str, Any]) -> str | None:
+    """The date that the template is told. A run keeps its date when it resumes a day later."""
+    date = settings.tokenize.chat_date
+    if not date and "strftime_now" in str(config["chat_template"]):
+        earlier = None if settings.run.overwrite else saved_identity(storage.normalize(settings.out))
+        date = str((earlier and earlier.settings.get("chat_date")) or datetime.date.today())
+    try:
+        return datetime.date.fromisoformat(date).isoformat() if date else None
+    except ValueError:
+        raise UsageError(f'--chat-date "{date}" is no date. Write it as year-month-day: 2026-12-25.') from None

@@ -9,60 +9,38 @@ out in their messages, and servers must be able to read them in a model's output
 
 import re
 from collections.abc import Container
-from typing import NamedTuple
 
-
-class Family(NamedTuple):
-    """The sentinels of the infill formats are control tokens too. They are listed with the formats."""
-
-    middle_ends: tuple[str, ...] = ()  # A base model may end an infilled middle with any of these.
-    turn_ends: tuple[str, ...] = ()  # A chat model may end its turn with any of these.
-    others: tuple[str, ...] = ()
-
-
-FAMILIES = {
-    "Qwen": Family(
-        middle_ends=("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>"),
-        turn_ends=("<|im_end|>",),
-        others=("<|im_start|>",),
-    ),
-    "Gemma": Family(
-        middle_ends=("<eos>", "<|file_separator|>"),
-        turn_ends=("<end_of_turn>", "<turn|>"),
-        others=("<bos>", "<pad>", "<start_of_turn>", "<|turn>"),
-    ),
-    "StarCoder": Family(
-        middle_ends=("<|endoftext|>", "<file_sep>", "<fim_pad>"),
-        others=("<filename>", "<reponame>", "<repo_name>", "<gh_stars>"),
-    ),
-    "Granite": Family(
-        middle_ends=("<|end_of_text|>", "<|fim_pad|>"),
-        others=("<|filename|>", "<|reponame|>", "<|start_of_role|>", "<|end_of_role|>"),
-    ),
-    "DeepSeek": Family(
-        middle_ends=("<｜end▁of▁sentence｜>",),
-        turn_ends=("<|EOT|>",),
-        others=(
-            "<pad>",
-            "<|User|>",
-            "<|Assistant|>",
-            "<｜User｜>",
-            "<｜Assistant｜>",
-            "<｜System｜>",
-            *(f"<｜{edge}▁of▁{part}｜>" for edge in ("begin", "end") for part in ("repo▁name", "file▁name", "file")),
-        ),
-    ),
-    "Llama": Family(
-        middle_ends=("<|end_of_text|>", "▁<EOT>"),
-        turn_ends=("<|eot_id|>", "<|eom_id|>"),
-        others=("<|start_header_id|>", "<|end_header_id|>"),
-    ),
-    "Phi": Family(turn_ends=("<|end|>",), others=("<|system|>", "<|user|>", "<|assistant|>", "<|im_sep|>")),
-    "GLM": Family(others=("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>", "<|observation|>")),
+# A base model may end an infilled middle with any of these.
+_MIDDLE_ENDS = (
+    *("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>"),  # Qwen
+    *("<eos>", "<|file_separator|>"),  # Gemma
+    *("<file_sep>", "<fim_pad>"),  # StarCoder
+    "<|end_of_text|>",  # Granite and Llama 3
+    "<｜end▁of▁sentence｜>",  # DeepSeek
+    "▁<EOT>",  # Code Llama
+)
+# A chat model may end its turn with any of these.
+_TURN_ENDS = (
+    "<|im_end|>",  # Qwen
+    *("<end_of_turn>", "<turn|>"),  # Gemma
+    "<|EOT|>",  # DeepSeek
+    *("<|eot_id|>", "<|eom_id|>"),  # Llama 3
+    "<|end|>",  # Phi
+)
+# The sentinels of the infill formats are control tokens too. They are listed with the formats.
+_KNOWN = {
+    *_MIDDLE_ENDS,
+    *_TURN_ENDS,
+    *("<|im_start|>", "<start_of_turn>", "<|turn>"),  # Qwen and Gemma
+    *("<filename>", "<reponame>", "<repo_name>", "<gh_stars>"),  # StarCoder
+    *("<|filename|>", "<|reponame|>", "<|start_of_role|>", "<|end_of_role|>"),  # Granite
+    *("<|User|>", "<|Assistant|>", "<｜User｜>", "<｜Assistant｜>", "<｜System｜>"),  # DeepSeek
+    *(f"<｜{edge}▁of▁{part}｜>" for edge in ("begin", "end") for part in ("repo▁name", "file▁name", "file")),
+    *("<|start_header_id|>", "<|end_header_id|>"),  # Llama 3
+    *("<|system|>", "<|user|>", "<|assistant|>", "<|im_sep|>"),  # Phi
+    *("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>", "<|observation|>"),  # GLM
 }
-
-_KNOWN = frozenset(token for family in FAMILIES.values() for tokens in family for token in tokens)
-# For other families: a tag whose name has one of these words, such as <fim-pad>.
+# So is any tag whose name has one of these words, such as <pad> or <fim-pad>.
 _USUAL_NAME = re.compile(r"(?i)<(.*[^a-z])?(fim|pad|bos|eos|eot)([^a-z].*)?>")
 
 
@@ -73,8 +51,7 @@ def is_control_token(text: str) -> bool:
 
 def middle_ends(vocab: Container[str]) -> list[str]:
     """The tokens of this vocabulary that end a middle. Callers add the config's end-of-text and the format's own."""
-    tokens = dict.fromkeys(token for family in FAMILIES.values() for token in family.middle_ends)
-    return [token for token in tokens if token in vocab]
+    return [token for token in _MIDDLE_ENDS if token in vocab]
 
 
 def turn_ends(vocab: Container[str]) -> list[str]:
@@ -82,5 +59,4 @@ def turn_ends(vocab: Container[str]) -> list[str]:
     # gpt-oss writes <|end|> after its reasoning, in the middle of a turn, and stops with tokens of its own.
     if "<|return|>" in vocab and "<|call|>" in vocab:
         return ["<|return|>", "<|call|>"]
-    tokens = dict.fromkeys(token for family in FAMILIES.values() for token in family.turn_ends)
-    return [token for token in tokens if token in vocab]
+    return [token for token in _TURN_ENDS if token in vocab]

@@ -1,8 +1,6 @@
 """A tokenizer with its engine chosen: the object that the stages tokenize with."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,10 +27,6 @@ from datakit.wording import first_line
 _SAMPLE_BYTES = 1024
 _SAMPLES_BEFORE_RUN = 16
 _SAMPLES_PER_TASK = 2
-_FAST_ENGINES: dict[str, Callable[[Tokenizer, Array], Engine]] = {
-    GIGATOKEN: Gigatoken,
-    WORD_CACHE: WordCache,
-}
 _AT_A_TIME = 1 << 20  # Bytes, for steps that need many times their size in memory.
 
 _PROBED_TOKENS = 40  # So many of the first added tokens are probed, and so many of the last.
@@ -48,13 +42,6 @@ _PROBES = [
     "naïve cafe\u0301 Ångström \u212b ½ ² ٣ Привет мир 日本語のテキスト 한국어 \u00a0\u2003\u0085x ▁▁a",
     "emoji 👩‍💻🙂 \u088f's \u07fd\u0334 \U00050000\ufeff\ufffd\ufdd3 end",
 ]
-
-
-class _Engines(NamedTuple):
-    """The two are one object, unless the tokenizer puts an implicit space before a document."""
-
-    at_start: Engine
-    after_cut: Engine
 
 
 class Encoder:
@@ -85,19 +72,20 @@ class Encoder:
             self._try_engine(known.engine if known else GIGATOKEN)
 
     def _use_reference(self, reason: str) -> None:
-        self._engines = _Engines(self._reference, self._reference_after_cut)
+        self._at_start: Engine = self._reference
+        self._after_cut: Engine = self._reference_after_cut
         self.engine = "tokenizers"
         self.reason = reason
 
     def _try_engine(self, name: str) -> None:
+        engine = WordCache if name == WORD_CACHE else Gigatoken
         try:
-            after_cut = _FAST_ENGINES[name](self.tokenizer.after_cut, self.boundaries)
+            self._after_cut = engine(self.tokenizer.after_cut, self.boundaries)
             # Without boundaries it divides no text, whose parts would each get a leading space.
-            at_start = Gigatoken(self.tokenizer, no_boundaries()) if self.leading_space else after_cut
+            self._at_start = Gigatoken(self.tokenizer, no_boundaries()) if self.leading_space else self._after_cut
         except Exception as error:
             self._use_reference(f"{name} refuses this tokenizer ({first_line(error)})")
             return
-        self._engines = _Engines(at_start, after_cut)
         self.engine = name
         self.reason = "a known config; it matches `tokenizers` on probes and on samples"
         if not self._agrees(from_texts(_probes(self.tokenizer.spec))):
@@ -106,11 +94,11 @@ class Encoder:
     def _agrees(self, texts: Ragged) -> bool:
         if self.engine == "tokenizers":
             return True
-        if not _equal(self._engines.at_start.encode(texts), self._reference.encode(texts)):
+        if not _equal(self._at_start.encode(texts), self._reference.encode(texts)):
             return False
         if not self.leading_space:
             return True
-        return _equal(self._engines.after_cut.encode(texts), self._reference_after_cut.encode(texts))
+        return _equal(self._after_cut.encode(texts), self._reference_after_cut.encode(texts))
 
     def check_on_sample(self, texts: Ragged) -> None:
         """Before a run: fall back to the reference unless the engines agree on a sample of the real data."""
@@ -129,9 +117,9 @@ class Encoder:
         """The ids of each text. One that `follows_cut` gets no implicit leading space."""
         follows = np.broadcast_to(follows_cut, texts.size)
         if not self.leading_space or not follows.any():
-            return encode_any_length(texts, self._engines.at_start, self._engines.after_cut)
+            return encode_any_length(texts, self._at_start, self._after_cut)
         if follows.all():
-            return encode_any_length(texts, self._engines.after_cut, self._engines.after_cut)
+            return encode_any_length(texts, self._after_cut, self._after_cut)
         at_start = np.flatnonzero(~follows)
         after_cut = np.flatnonzero(follows)
         ids = [self.encode(take(texts, at_start)), self.encode(take(texts, after_cut), follows_cut=True)]
@@ -213,7 +201,7 @@ class Encoder:
         has_implicit_space = (surplus == 1) & self.leading_space
         doubtful = (surplus != 0) & ~has_implicit_space
         if self._least_changeable_byte is not None:
-            doubtful |= misspelled(texts, ids, starts, self.spellings, self._least_changeable_byte)
+            doubtful |= misspelled(texts, ids, self.spellings, self._least_changeable_byte)
         changed = np.zeros(texts.size, bool)
         if doubtful.any():
             del starts  # It is as large as the ids.

@@ -43,7 +43,6 @@ _FOUR_BYTES = 0xF0
 _NEVER_USED = (0xC0, 0xC1)
 
 _BLOCK_BYTES = 256
-_LIKELY_STRETCHES = 64
 
 
 class Gigatoken:
@@ -75,7 +74,7 @@ class Gigatoken:
         3. Encode the risky parts with the reference, and join each text's parts again.
         """
         data, offsets = texts
-        stretches = risky_stretches(texts, self._risky_characters, self._boundaries)
+        stretches = _risky_stretches(data, offsets, self._risky_characters, self._boundaries)
         if len(stretches) == 0 and len(data) <= _CALL_BYTES:
             return self._call(data, offsets[:-1], texts.lengths)
 
@@ -189,25 +188,15 @@ def _recent_characters() -> Array:
     return np.append(is_unassigned, True)
 
 
-def risky_stretches(texts: Ragged, risky: Array, boundaries: Array) -> Array:
-    """The start and end of each stretch between two token boundaries that holds a risky character."""
-    found = np.empty((_LIKELY_STRETCHES, 2), np.int64)
-    count = _find_stretches(*texts, risky, boundaries, found)
-    if count > len(found):
-        found = np.empty((count, 2), np.int64)
-        _find_stretches(*texts, risky, boundaries, found)
-    return found[:count]
-
-
 @kernel
-def _find_stretches(data: Array, offsets: Array, risky: Array, boundaries: Array, found: Array) -> int:
-    """Count the stretches, and list as many as fit in `found`.
+def _risky_stretches(data: Array, offsets: Array, risky: Array, boundaries: Array) -> Array:
+    """The start and end of each stretch between two token boundaries that holds a risky character.
 
     1. Skip each block that is plain ASCII text.
     2. In any other, look up each character.
     3. Widen a risky one to the nearest boundaries, or to its text's edges.
     """
-    count = 0
+    edges = []
     text = 0
     at = 0
     while at < len(data):
@@ -226,11 +215,9 @@ def _find_stretches(data: Array, offsets: Array, risky: Array, boundaries: Array
                 start -= 1
             while at < offsets[text + 1] and not boundaries[data[at - 1], data[at]]:
                 at += 1
-            if count < len(found):
-                found[count, 0] = start
-                found[count, 1] = at
-            count += 1
-    return count
+            edges.append(start)
+            edges.append(at)
+    return np.array(edges).reshape(-1, 2)
 
 
 @kernel

@@ -67,27 +67,14 @@ def _place_tokens(text_offsets: Array, ids: Ragged, widths: Array, starts: Array
 
 
 @kernel
-def misspelled(texts: Ragged, ids: Ragged, starts: Array, spellings: Ragged, least_byte: int) -> Array:
-    """Which texts have a token whose bytes are not those at its place. It checks those with a byte of `least_byte` up.
-
-    Each token is compared from its end, since a text's first may also spell an implicit space.
-    """
-    data, text_offsets = texts
-    letters, letter_offsets = spellings
-    wrong = np.zeros(len(text_offsets) - 1, np.bool_)
-    for text in range(len(wrong)):
-        if _highest(data[text_offsets[text] : text_offsets[text + 1]]) < least_byte:
-            continue
-        last_token = ids.offsets[text + 1] - 1
-        for token in range(ids.offsets[text], last_token + 1):
-            end = starts[token + 1] if token < last_token else text_offsets[text + 1]
-            length = end - starts[token]
-            letters_end = letter_offsets[ids.values[token] + 1]
-            if starts[token] < text_offsets[text] or length > letters_end - letter_offsets[ids.values[token]]:
-                wrong[text] = True
-                break
-            for back in range(1, length + 1):
-                wrong[text] |= data[np.uint64(end - back)] != letters[np.uint64(letters_end - back)]
+def misspelled(texts: Ragged, ids: Ragged, spellings: Ragged, least_byte: int) -> Array:
+    """Which texts differ from what their ids spell. It checks only those that have a byte of `least_byte` or more."""
+    wrong = np.zeros(len(texts.offsets) - 1, np.bool_)
+    for i in range(len(wrong)):
+        text = texts.values[texts.offsets[i] : texts.offsets[i + 1]]
+        if _highest(text) >= least_byte:
+            spelled = spell(ids.values[ids.offsets[i] : ids.offsets[i + 1]], spellings.values, spellings.offsets)
+            wrong[i] = not np.array_equal(spelled[len(spelled) - len(text) :], text)  # An implicit space may lead.
     return wrong
 
 
@@ -101,13 +88,13 @@ def _highest(data: Array) -> np.uint8:
 
 @kernel
 def spell(ids: Array, letters: Array, letter_offsets: Array) -> Array:
-    """The bytes of these ids, where id `n` has `letters[letter_offsets[n]:letter_offsets[n + 1]]`."""
+    """What these ids stand for, end to end. Id `n` stands for `letters[letter_offsets[n]:letter_offsets[n + 1]]`."""
     length = 0
     for number in ids:
         if number >= len(letter_offsets) - 1:
             raise IndexError("an id is not in the vocabulary")
         length += letter_offsets[np.uint64(number + 1)] - letter_offsets[np.uint64(number)]
-    text = np.empty(length, np.uint8)
+    text = np.empty(length, letters.dtype)
     done = np.uint64(0)
     for number in ids:
         at = letter_offsets[np.uint64(number)]

@@ -14,8 +14,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from datakit.chats.labels import encode_chats, wrong_label
 from datakit.chats.layouts import to_json
 from datakit.chats.rendering import Renderer
-from datakit.chats.runs import variables_and_tags
 from datakit.chats.templates import ChatTemplate
+from datakit.chats.turns import variables_and_tags
 from datakit.chats.values import Unusable
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import Tokenizer
