@@ -29,7 +29,7 @@ _Folder = Annotated[str, Argument(metavar="DIR")]
 
 def inspect(
     folders: Annotated[list[str] | None, Argument(metavar="[DIR]...")] = None,
-    by: Annotated[_Group | None, Option(help="Show the tokens by this, from the list of documents.")] = None,
+    by: Annotated[_Group | None, Option(help="Sum the tokens by repository, language, license or file.")] = None,
     split: str | None = Option(None, metavar="NAME", help="The split to show. Default: the first, or all with --by."),
     samples: int | None = Option(None, metavar="N", min=0, help="How many rows to decode. Default: 2, or 6 in a page."),
     rows: Annotated[list[int] | None, Option("--row", metavar="N", help="Decode this row, counted from 0.")] = None,
@@ -69,7 +69,7 @@ def inspect(
         _show_origins(folder, by, split, full, as_json, html)
         return
 
-    from datakit.inspecting.origins import Origins
+    from datakit.inspecting.origins import breakdowns
     from datakit.inspecting.report import Inspector
     from datakit.inspecting.terminal import show_report
 
@@ -80,9 +80,8 @@ def inspect(
     if html is not None:
         from datakit.inspecting.page import write_page
 
-        origins = Origins(folder)
-        breakdowns = [origins.breakdown(by, _GROUPS_IN_OVERVIEW) for by in get_args(_Group) if origins.has_list]
-        write_page(html, report, inspector.picture(), breakdowns, full)
+        origins = breakdowns(folder, get_args(_Group), None, _GROUPS_IN_OVERVIEW) if inspector.output.list_files else []
+        write_page(html, report, inspector.picture(), origins, full)
     if as_json:
         print(json.dumps(report.to_dict(), indent=1))
     elif html is not None:
@@ -93,26 +92,23 @@ def inspect(
 
 def _show_origins(folder: str, by: str | None, split: str | None, full: bool, as_json: bool, html: str | None) -> None:
     """Without `by`, the folder is a trainer's, and the largest groups of every kind are shown."""
-    from datakit.inspecting.origins import Origins
+    from datakit.inspecting.origins import breakdowns
     from datakit.inspecting.terminal import show_breakdowns
 
     most = _GROUPS_IN_TERMINAL if by else _GROUPS_IN_OVERVIEW
     if as_json:
         most = _GROUPS_IN_JSON
-    origins = Origins(folder, split)
-    breakdowns = {
-        group: origins.breakdown(group, None if full else most) for group in ([by] if by else get_args(_Group))
-    }
+    origins = breakdowns(folder, [by] if by else get_args(_Group), split, None if full else most)
     if html is not None:
         from datakit.inspecting.page import write_run_page
 
-        write_run_page(html, folder, list(breakdowns.values()))
+        write_run_page(html, folder, origins)
     if as_json:
-        print(json.dumps(msgspec.to_builtins(breakdowns[by] if by else breakdowns), indent=1))
+        print(json.dumps(msgspec.to_builtins(origins[0] if by else {each.by: each for each in origins}), indent=1))
     elif html is not None:
         print(aligned([("page", html)]))
     else:
-        show_breakdowns(list(breakdowns.values()))
+        show_breakdowns(origins)
 
 
 def _show_step(

@@ -1,13 +1,15 @@
 """Where the tokens of an output or of a training run came from: by repository, language, license or file."""
 
+import dataclasses
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from datakit import storage
+from datakit.arrays.ragged import to_arrow
 from datakit.errors import DatakitError
 from datakit.shards import document_list
 from datakit.shards.document_list import Total
@@ -77,64 +79,54 @@ class Breakdown(msgspec.Struct):
         return bars
 
 
-class Origins:
-    """The list of documents of an output or a trainer's folder, or that of one split."""
+def breakdowns(folder: str, groupings: Iterable[str], split: str | None, most: int | None) -> list[Breakdown]:
+    """For each grouping, the `most` largest groups, or all of them. `folder` is an output or a trainer's folder."""
+    unit = "tokens"
+    stored_tokens = 0  # In one draw of the shards. A trainer's folder has none.
+    unlisted_data = []
+    if is_training_run(folder):
+        unlisted_data = TrainedRun.read(folder).unlisted
+    else:
+        output = open_output(folder)
+        shards = output.shards(split) if split else output.manifest.shards
+        stored_tokens = sum(shard.tokens for shard in shards if shard.draw == 0)
+        if output.manifest.kind == "documents":
+            unit = "bytes"
+    if not document_list.files(folder):
+        cause = f"has no {DOCUMENTS}/, since datakit 0.1 did not list the documents"
+        raise DatakitError(f"{folder}: {cause}. Make the data again to get that list.")
+    if split and is_training_run(folder) and not any(document_list.read(folder, ["split"], split)):
+        raise DatakitError(f'{folder}: was not trained on a split "{split}". Leave out --split.')
 
-    def __init__(self, folder: str, split: str | None = None) -> None:
-        self._folder = folder
-        self._split = split
-        self._unit = "tokens"
-        self._tokens = 0  # In one draw of the shards. A trainer's folder has none.
-        self._unlisted_data: list[str] = []
-        if is_training_run(folder):
-            self._unlisted_data = TrainedRun.read(folder).unlisted
-            if split and document_list.files(folder) and not any(document_list.read(folder, ["split"], split)):
-                raise DatakitError(f'{folder}: was not trained on a split "{split}". Leave out --split.')
-        else:
-            output = open_output(folder)
-            shards = output.shards(split) if split else output.manifest.shards
-            self._tokens = sum(shard.tokens for shard in shards if shard.draw == 0)
-            if output.manifest.kind == "documents":
-                self._unit = "bytes"
-        self.has_list = bool(document_list.files(folder))
+    def rank(group: Origin) -> tuple[int, str]:
+        return -getattr(group, unit), group.name or ""
 
-    def breakdown(self, by: str, most: int | None) -> Breakdown:
-        """The `most` largest groups, or all of them."""
-        if not self.has_list:
-            raise DatakitError(
-                f"{self._folder}: has no {DOCUMENTS}/, since datakit 0.1 did not list the documents. "
-                "Make the data again to get that list."
-            )
+    results = []
+    for by in groupings:
         total = Total()
-        found = self._files(most, total) if by == "file" else self._groups(by, total)
-        groups = sorted(found, key=self._rank) if most is None else heapq.nsmallest(most, found, key=self._rank)
-        others = Total(
-            documents=total.documents - sum(group.documents for group in groups),
-            bytes=total.bytes - sum(group.bytes for group in groups),
-            tokens=total.tokens - sum(group.tokens for group in groups),
-        )
-        unlisted_tokens = max(self._tokens - total.tokens, 0)
-        return Breakdown(by, self._unit, total, groups, others, unlisted_tokens, self._unlisted_data)
+        found = _files(folder, split, unit, most, total) if by == "file" else _groups(folder, split, by, total)
+        groups = sorted(found, key=rank) if most is None else heapq.nsmallest(most, found, key=rank)
+        others = dataclasses.replace(total)
+        for group in groups:
+            others.add(-group.documents, -group.bytes, -group.tokens)
+        results.append(Breakdown(by, unit, total, groups, others, max(stored_tokens - total.tokens, 0), unlisted_data))
+    return results
 
-    def _rank(self, origin: Origin) -> tuple[int, str]:
-        return -getattr(origin, self._unit), origin.name or ""
 
-    def _groups(self, column: str, total: Total) -> Iterator[Origin]:
-        """Each value of the column. All documents are added to `total`."""
-        for name, own in document_list.totals(self._folder, column, self._split).items():
-            total.add(own.documents, own.bytes, own.tokens)
-            yield Origin(name, own.documents, own.bytes, own.tokens)
+def _groups(folder: str, split: str | None, column: str, total: Total) -> Iterator[Origin]:
+    """Each value of the column. All documents are added to `total`."""
+    for name, own in document_list.totals(folder, column, split).items():
+        total.add(own.documents, own.bytes, own.tokens)
+        yield Origin(name, own.documents, own.bytes, own.tokens)
 
-    def _files(self, most: int | None, total: Total) -> Iterator[Origin]:
-        """The `most` largest files of each batch of the list. All documents are added to `total`."""
-        columns = ["source", "repository", "path", "bytes", "tokens"]
-        for batch in document_list.read(self._folder, columns, self._split):
-            sizes = document_list.numbers(batch, "bytes")
-            tokens = document_list.numbers(batch, "tokens")
-            total.add(len(batch), sizes.sum(), tokens.sum())
-            largest = np.argsort(-document_list.numbers(batch, self._unit), kind="stable")[:most]
-            for i in largest.tolist():
-                path = batch["path"][i].as_py()
-                repository = batch["repository"][i].as_py()
-                name = f"{repository}/{path}" if path and repository else path or batch["source"][i].as_py()
-                yield Origin(name, 1, int(sizes[i]), int(tokens[i]))
+
+def _files(folder: str, split: str | None, unit: str, most: int | None, total: Total) -> Iterator[Origin]:
+    """The `most` largest files of each batch of the list. All documents are added to `total`."""
+    for batch in document_list.read(folder, ["source", "repository", "path", "bytes", "tokens"], split):
+        total.add(len(batch), document_list.numbers(batch, "bytes").sum(), document_list.numbers(batch, "tokens").sum())
+        largest = np.argsort(-document_list.numbers(batch, unit), kind="stable")[:most]
+        for row in batch.take(to_arrow(largest)).to_pylist():
+            name = row["path"] or row["source"]
+            if row["path"] and row["repository"]:
+                name = f"{row['repository']}/{name}"
+            yield Origin(name, 1, row["bytes"], row["tokens"] or 0)

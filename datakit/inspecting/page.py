@@ -124,9 +124,6 @@ def _token_accounts(manifest: TokenManifest) -> dict[str, list[_Share]]:
     else:
         accounts["tokens"] = tokens
 
-    truncated = manifest.count("tokens.truncated")
-    if truncated:
-        accounts["source tokens"] = [_Share("kept", source, "text"), _Share("truncated", truncated, "drop0")]
     trained = manifest.count("tokens.trained")
     if trained:
         untrained = written - trained

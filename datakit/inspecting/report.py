@@ -90,9 +90,9 @@ class Inspector:
     """Looks at one split of an output. The seed chooses the samples."""
 
     def __init__(self, folder: str, split: str | None, seed: int) -> None:
-        self._output = open_output(folder)
-        self._split = split or self._output.splits[0]
-        self._rows = SplitRows(self._output, self._split)
+        self.output = open_output(folder)
+        self._split = split or self.output.splits[0]
+        self._rows = SplitRows(self.output, self._split)
         self._blocks = self._rows.blocks_to_measure()
         self._seed = seed
 
@@ -102,16 +102,16 @@ class Inspector:
             if not 0 <= row < self._rows.count:
                 size = counted(self._rows.count, "row")
                 raise UsageError(f'--row {row}: the split "{self._split}" has {size}, from 0.')
-        manifest = self._output.manifest
+        manifest = self.output.manifest
         read_row = self._decode if isinstance(manifest, TokenManifest) else self._document
-        summary = summary_lines(self._output.folder, manifest)
+        summary = summary_lines(self.output.folder, manifest)
         summary += [("warning", text) for text in warnings(manifest)]
-        dropped = sample_dropped(self._output.path(DROPPED), manifest.dropped)
+        dropped = sample_dropped(self.output.path(DROPPED), manifest.dropped)
         return OutputReport(
-            folder=self._output.folder,
+            folder=self.output.folder,
             manifest=manifest,
             summary=summary,
-            splits={split: _split_sizes(self._output, split) for split in self._output.splits},
+            splits={split: _split_sizes(self.output, split) for split in self.output.splits},
             split=self._split,
             histograms=_histograms(manifest, list(self._blocks.values()), self._rows.count),
             samples=[read_row(row) for row in rows or self._samples(samples)],
@@ -120,14 +120,14 @@ class Inspector:
 
     def picture(self) -> list[DecodedRow]:
         """Some rows as their parts' roles and lengths, without text."""
-        if not isinstance(self._output, TokenOutput):
+        if not isinstance(self.output, TokenOutput):
             return []
         return [self._decode(row, with_text=False) for row in sorted(self._draw(_PICTURE_ROWS))]
 
     def _samples(self, count: int) -> list[int]:
         """Random rows. The first is an infilled one, which is what people come to see."""
         rows = self._draw(max(count, _CANDIDATES))
-        manifest = self._output.manifest
+        manifest = self.output.manifest
         if count and isinstance(manifest, TokenManifest) and manifest.formats:
             infilled = next(filter(self._is_infilled, rows), None)
             rows.sort(key=lambda row: row != infilled)
@@ -148,8 +148,8 @@ class Inspector:
 
     @functools.cached_property
     def _decoder(self) -> ExampleDecoder:
-        assert isinstance(self._output, TokenOutput)
-        return ExampleDecoder(self._output)
+        assert isinstance(self.output, TokenOutput)
+        return ExampleDecoder(self.output)
 
     def _document(self, number: int) -> DocumentRow:
         row = self._rows.row(number)

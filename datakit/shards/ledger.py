@@ -21,11 +21,11 @@ from datakit.shards.output import DROPPED, MAKE_AGAIN, Output
 DROPPED_SCHEMA = pa.schema([documents.SCHEMA.field(name) for name in ("source", "reason", "detail")])
 _EXCERPT_CHARACTERS = 200
 _SAMPLES_FOR_REASON = 3
-_MOST_GROUPS = 32
+_MOST_GROUPS = 32  # So many row groups are searched for samples.
 
 
 class Account(msgspec.Struct):
-    """The part of a ledger that a task returns."""
+    """What a task returns of its ledger: the counts, and where its dropped documents are listed."""
 
     counts: dict[str, int]
     dropped: str | None  # The name of the scratch file that lists its dropped documents, if it dropped any.

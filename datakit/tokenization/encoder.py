@@ -1,4 +1,4 @@
-"""A tokenizer with its engine chosen: the object that the stages tokenize with."""
+"""Tokenizing text with the fastest engine that gives the same ids as Hugging Face `tokenizers`, the reference."""
 
 import functools
 
@@ -27,7 +27,7 @@ from datakit.wording import first_line
 _SAMPLE_BYTES = 1024
 _SAMPLES_BEFORE_RUN = 16
 _SAMPLES_PER_TASK = 2
-_AT_A_TIME = 1 << 20  # Bytes, for steps that need many times their size in memory.
+_BLOCK_BYTES = 1 << 20  # Tokenizing in runs needs many times the text's size in memory.
 
 _PROBED_TOKENS = 40  # So many of the first added tokens are probed, and so many of the last.
 _PROBES = [
@@ -182,7 +182,7 @@ class Encoder:
         ids = RaggedBuilder(np.uint32)
         done = 0
         while done < len(text):
-            block = text[done : done + max(_AT_A_TIME, 2 * LONGEST_CHARACTER * characters)]
+            block = text[done : done + max(_BLOCK_BYTES, 2 * LONGEST_CHARACTER * characters)]
             edges = np.flatnonzero(starts_character(block))[::characters]
             if done + len(block) == len(text):
                 edges = np.append(edges, len(block))
