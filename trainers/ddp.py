@@ -119,6 +119,7 @@ def train(settings: Settings) -> str:
                     # The ranks' gradients are averaged, so this gives the mean over the global batch's tokens.
                     scaler.scale(loss * ranks.world_size / step.trained_tokens).backward()
                 summed_loss += loss.detach()
+                del loss  # Its spent graph would fragment the CPU's memory during the next pass.
 
             scaler.unscale_(optimizer)
             grad_norm = models.clip_gradient(model, settings.max_grad_norm)
