@@ -7,7 +7,7 @@ import re
 import string
 from collections.abc import Iterator
 
-from datakit.credentials.rules import TOKEN, Found, Rule, Syntax, regex
+from datakit.credentials.rules import Found, Rule, Syntax, regex
 from datakit.credentials.values import KEYWORDS, Role, is_secret, is_words, role_of
 
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
@@ -18,33 +18,34 @@ _NAME_END = r"""["'`\]*]{0,3}+"""
 _TYPE_AFTER_COLON = r"[ \t]*+:[ \t]*+(?:&'static )?[&\w.\[\]?]{1,30}+(?: ?\| ?\w{1,20}+)?"
 _PROPERTY = r" \{ get;[\w; ]{0,20}\}"
 _TYPE = rf"(?:{_TYPE_AFTER_COLON}|{_PROPERTY}|[ \t]++(?:string|As String|text|\w*(?i:char)\w*\(\d+\))|\[\d*\])"
+_METHOD = r"\.(?:unwrap_or|orElse|getOrElse|send_?[kK]eys|fill|type)\("
 _VALUE_FIELD = r"(?i:value|default|defaultValue|string)"
 _SEPARATORS = {
-    # password: str = x, "password" => x, PASSWORD ?= x, **Password:** x, ${PASSWORD:-x}, password == x
-    "assigned": rf"{_NAME_END}(?:{_TYPE}??[ \t]*+(?::=|=>|<-|[?|]{{0,2}}=|[=!]==?)(?!=)|[ \t]*+:(?!:)-?(?:\*\*)?)"
-    rf"[ \t]*+(?:[|>][-+]?\r?\n?[ \t]++|\r?\n?[ \t]*+(?={_QUOTE}))?",
-    # password: with x alone on the next line
-    "next_line": r":[\r\n]++[ \t]++(?:- )?(?=[^\s:]++(?:[\r\n]|\Z))",
-    # name: PASSWORD / value: x, <add key="Password" value="x">
+    # name: PASSWORD / value: x, <add key="Password" value="x">, "password": {"default": x}
     "field": rf"{_QUOTE}?(?:</\w+>|[:>])?[\s,{{<]{{1,80}}+"
     rf"(?:{_QUOTE}|\w++:)?{_VALUE_FIELD}{_QUOTE}?[ \t]*+[:=>][ \t]*+",
+    # password: str = x, "password" => x, PASSWORD ?= x, **Password:** x, ${PASSWORD:-x}, password == x
+    "assigned": rf"{_NAME_END}(?:{_TYPE}??[ \t]*+(?::=|=>|<-|[?|]{{0,2}}=|[=!]==?)(?!=)|[ \t]*+:(?!:)-?(?:\*\*)?)"
+    rf"[ \t]*+(?:&\w++ )?(?:[|>][-+]?\r?\n?[ \t]++|(?:\\?(?:\r\n?|\n))?[ \t]*+(?={_QUOTE}))?",
+    # password: with x alone on the next line
+    "next_line": r":[\r\n]++[ \t]++(?:- )?(?=[^\s:]++(?:[\r\n]|\Z))",
     # <password>x</password>, <entry key="password">x</entry>
     "element": rf"(?:{_QUOTE}|(?=[^<]{{0,300}}+(?:<!.{{0,300}}?)?</[\w.:-]{{0,60}}?(?P=name)>))"
-    r"(?: \w+=\"[^\"<>]*\"){0,3}>\s*+(?:<!\[CDATA\[)?(?=[^<\s]++\s*</)",
+    r"(?: [\w:]+=\"[^\"<>]*\"){0,3}>\s*+(?:<!\[CDATA\[)?(?=[^<\s]++\s*</)",
     # setPassword(x), password.equals(x)
     "argument": rf"[({{](?=@?{_QUOTE})",
     # getenv("PASSWORD", x)
     "next_argument": rf"{_QUOTE}\s*+,\s*+(?:default\s*=\s*)?(?=@?{_QUOTE})",
-    # env.PASSWORD || x
-    "fallback": rf"{_NAME_END}\)?[ \t]*+(?:\|\||\?\?|\?:|or)[ \t]*+(?={_QUOTE})",
+    # env.PASSWORD || x, var("PASSWORD").unwrap_or(x), find("password").send_keys(x)
+    "fallback": rf"{_NAME_END}\)?[ \t]*+(?:\|\||\?\?|\?:|or|(?<=\) )\{{|{_METHOD})[ \t]*+(?={_QUOTE})",
     # The password is x.
     "sentence": r" is:? ++",
     # ENV PASSWORD x, #define PASSWORD x, requirepass x, --password x, | password | x |
     "word": r"[ \t]++(?:[|-] ++)?",
 }
 # A string may have a prefix or be wrapped, as in b"x", []byte("x") and SecretStr("x").
-_WRAPPER = r"(?:\[\]byte|(?:new )?\w{0,20}(?:Str|String|Secret)|String::from|Some|Buffer\.from)?\(\s*+|Field\(default="
-_BEFORE_STRING = rf"(?:{_WRAPPER}|\{{(?={_QUOTE}[^\s:]*+\}}))?[bruLN@]?"
+_WRAPPER = r"(?:\[\]byte|(?:new )?[\w.]{0,20}(?:Str|String|Secret)|String::from|Some|Buffer\.from|useState|bcrypt)?\("
+_BEFORE_STRING = rf"(?:{_WRAPPER}\s*+|Field\(default=|[{{\[](?={_QUOTE}[^\s:,]{{1,200}}[}}\]]))?(?:r#|[bfruLN@])?"
 _STRING = rf"""{_BEFORE_STRING}(?P<quote>\"\"\"|'''|{_QUOTE})(?P<quoted>(?:\\.|(?!(?P=quote))[^\\\r\n])*+)(?P=quote)"""
 # Without quotes, a value ends at white space, or where the next field of a URL or a connection string starts.
 _BARE = r"""(?P<bare>(?:[^\s"'`<>\\;&,]|[;&,](?![\w .-]{1,30}=|[\s"'`]|\Z))++)"""
@@ -87,10 +88,10 @@ def _role_here(role: Role, name: str, before: str, pair: re.Match[str]) -> Role 
         return role
     if pair["argument"] and regex(r"(?i)(?:^|\.)(?:set|with|equals|password$|token$)").search(name):
         return role
-    if pair["next_argument"] and not regex(r"[(\[{]\s*@?[\"']$").search(before):
+    is_flag = name.startswith("-") and (pair["word"] or pair["next_argument"])
+    if pair["next_argument"] and not is_flag and not regex(r"[(\[{]\s*@?[\"']#?$").search(before):
         return None  # Two items of a list.
-    is_argument = pair["next_argument"] and regex(r"[\w>]\(\s*@?[\"']$").search(before)
-    is_flag = pair["word"] and name.startswith("-")
+    is_argument = pair["next_argument"] and regex(r"[\w>]\(\s*@?[\"']#?$").search(before)
     if is_argument or is_flag or pair["sentence"] or (pair["word"] and pair["quoted"] and role is Role.PASSWORD):
         return Role.MAYBE_PASSWORD if role is Role.PASSWORD else role
     return Role.TOKEN if role in (Role.PASSWORD, Role.SECRET, Role.API_KEY) else None
@@ -159,40 +160,22 @@ def _is_in_string_or_comment(before: str) -> bool:
     return has_open_quote or "\r" in before or bool(regex(_COMMENT_MARK).search(before))
 
 
-def _find_kubernetes_secrets(text: str, syntax: Syntax) -> Iterator[Found]:
-    """Every value in a Secret is one, whatever its name."""
-    for manifest in regex(r"(?m)(?:^(?!---).*\n?)+").finditer(text):
-        if not regex(r"(?m)^kind: [\"']?Secret\b").search(manifest[0]):
-            continue
-        for data in regex(r"(?m)^(?:data|stringData):\s*\n(?:[ \t].*\n?)+").finditer(text, *manifest.span()):
-            for entry in regex(r"(?m)^[ \t]+[\w.-]+: +[\"']?([^\s\"']+)[\"']?\r?$").finditer(text, *data.span()):
-                if is_secret(entry[1], Role.SECRET):
-                    yield Found(*entry.span(1), TOKEN)
-
-
-def _find_terraform_defaults(text: str, syntax: Syntax) -> Iterator[Found]:
-    for variable in regex(r'variable "([\w-]++)" \{[^{}]{0,500}?default\s*=\s*"([^"\n]++)"').finditer(text):
-        role = role_of(variable[1])
-        if role and is_secret(variable[2], role):
-            yield Found(*variable.span(2), role.kind)
-
-
 # Honest code is full of keys and tokens, so after those words the hints ask for a sign of a random value too.
 # Each hint starts with plain words. With a pattern there, Hyperscan takes twice as long.
 _CLOSE = r"""["'`\]*\\]*"""
 _OPEN = r"""\\*["'`]"""
-_GAP = r"(?:\s|\\+[nrt])*"
+_GAP = r"(?:\s|\\+[nrt\r\n])*"
 _PASSWORD_NAME = rf"(?i:passw|passphrase|pwd|secret|api_?key)[\w.-]*{_CLOSE}\)?[ \t]*"
 _ANY_NAME = rf"(?i:{KEYWORDS})[\w-]*{_CLOSE}"
 _OPERATOR = r"(?:(?:: *[&\w.\[\]?]+|string|String|\[\d*\]) *)?(?:[:=(,|?<][=>|?-]*|\)? ?or)"
 _ASSIGNED = rf"[?!|]*=(?:[^\s=]{{6}}|[=>]*{_GAP}(?:[^\s;(),.]{{6}}|\S*[\d!#$%&*@^]|Field|\(?{_GAP}{_OPEN}))"
-_BEFORE_VALUE = rf"[ \t]*(?:{_OPERATOR}{_GAP}(?:[\w\[\]:.]*\({_GAP}|[bruLN@{{])?|[ \t]){_OPEN}+"
+_BEFORE_VALUE = rf"[ \t]*(?:{_OPERATOR}{_GAP}(?:[\w\[\]:.]*\({_GAP}|[bruLN@{{\[]|r#)?|[ \t]){_OPEN}+"
 _RANDOM = r"(?:\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]{2}|[a-z][A-Z][a-z][A-Z]|[a-z]{16})"
 _VERY_RANDOM = r"(?:\d[A-Za-wyz]+\d|[a-z][A-Z]{2}[a-z]+[A-Z\d]|[A-Z][a-z][A-Z][a-z]{0,2}[A-Z\d]|[a-z]\d[A-Z]{2})"
 _HINTS = (
     rf"{_PASSWORD_NAME}(?:[:>]|\\u003d|{_ASSIGNED}|is:? \S*[\d!\"'`A-Z]|As |string =|\{{ get|\[\d*\] *=)",
-    rf"{_PASSWORD_NAME}(?:[({{|?:]+|or|<-)?\s*@?{_OPEN}[^\s\"']{{6}}",
-    rf"{_PASSWORD_NAME},\s*(?:default *= *|@)?{_OPEN}[^\s\"']+{_OPEN}[,)]",
+    rf"{_PASSWORD_NAME}(?:[({{|?:]+|or|<-|{_METHOD})?\s*@?{_OPEN}[^\s\"']{{6}}",
+    rf"{_PASSWORD_NAME},\s*(?:default *= *|@)?{_OPEN}[^\s\"']+{_OPEN}[,)\]]",
     rf"(?i:pass|_pw|psk){_CLOSE}(?:=|:| +=>?){_GAP}[^\s;]{{6}}",
     rf"{_ANY_NAME}{_BEFORE_VALUE}[\w+/=.~:|-]*{_RANDOM}",
     rf"{_ANY_NAME}(?:=|:\**\s+(?:- )?|:-|>)[\w+/=.~-]{{10}}",
@@ -202,8 +185,4 @@ _HINTS = (
     r"(?:requirepass|masterauth|bindpw|rootpw|PASSWORD|login \S+ password|-storepass|-keypass) [^-=<]",
     r"--[a-z-]*(?:pass|password|token|secret|key) ",
 )
-RULES = (
-    Rule(_HINTS, _find),
-    Rule([r"kind: [\"']?Secret"], _find_kubernetes_secrets, reads_whole_document=True),
-    Rule([rf'variable \\*"[\w-]*(?:{KEYWORDS})'], _find_terraform_defaults, reads_whole_document=True),
-)
+RULES = (Rule(_HINTS, _find),)

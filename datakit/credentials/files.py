@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+import pyarrow as pa
+
 from datakit import languages
+from datakit.arrays.ragged import Ragged
 from datakit.credentials.rules import PASSWORD, PRIVATE_KEY, Found, Syntax, regex
-from datakit.credentials.values import is_strong
+from datakit.credentials.values import is_secret, is_strong, role_of
 from datakit.paths import PART, PathIndex, extensions, files
 
 # These are dropped unread, since their secrets can have any name and any form.
@@ -15,6 +19,7 @@ _CREDENTIAL_FILES = (
         rf"\.aws/credentials|\.gem/credentials|\.cargo/credentials(?:\.toml)?|\.terraform\.d/credentials{PART}*",
         r"\.s3cfg|\.passwd-s3fs|\.boto|\.dockercfg|\.docker/config\.json|\.kube/config|etc/g?shadow-?",
         r"\.vault-token|\.?vault[_-]pass(?:word)?(?:\.txt)?|master\.key|\.?huggingface/(?:stored_)?tokens?",
+        rf"passwords\.txt|(?:{PART}*_)?(?:accesskeys|credentials|rootkey)\.csv|sitemanager\.xml|recentservers\.xml",
         r"id_(?:rsa|dsa|ecdsa|ed25519)(?:_sk)?",
     ),
     extensions("env", "ppk", r"tfstate(?:\.backup)?"),
@@ -35,6 +40,7 @@ _LIKELY_FILES = (
     extensions("pem", "key", "p8", "kubeconfig"),
 )
 
+_VALUE_FILE = r"\.?[\w-]+(?:\.(?:txt|key|token|secret|password))?"
 _KEY_FILE_START = r"\s*(?:Bag Attributes|PuTTY-User-Key-File|-{4,5} ?BEGIN )"
 _SERVICE_ACCOUNT = r'\s*\{[^{}]{0,200}"type":\s*"(?:service_account|authorized_user)"'
 
@@ -63,6 +69,17 @@ def named_for_credentials(paths: PathIndex) -> dict[int, str]:
 
 def likely_to_hold_credentials(paths: PathIndex) -> set[int]:
     return set(paths.matching(*_LIKELY_FILES))
+
+
+def holding_one_value(paths: pa.Array, texts: Ragged) -> dict[int, str]:
+    """Files such as `api_key.txt` and `secrets/db_password`, whose name says what their whole text is."""
+    details = {}
+    for row in np.flatnonzero(texts.lengths <= _HEAD_BYTES).tolist():
+        name = (paths[row].as_py() or "").rpartition("/")[2]
+        role = role_of(name.removesuffix(".txt")) if regex(_VALUE_FILE).fullmatch(name) else None
+        if role and is_secret(texts.text(row).strip(), role):
+            details[row] = f"Its whole text is a {role.kind.lower()}."
+    return details
 
 
 def is_key_file(data: bytes, found: Sequence[Found]) -> bool:

@@ -1,7 +1,4 @@
-"""Passwords and tokens that are known by their place: in a URL, a header, a command or a call that logs in.
-
-Adding a place is adding a row.
-"""
+"""Passwords and tokens that are known by their place: in a URL, a header, a command or a call that logs in."""
 
 import base64
 import binascii
@@ -19,14 +16,9 @@ _URL_USER = rf"[^{_NOT_IN_URL}/:?#\[]{{0,128}}+"
 _ARGUMENT = r"""["']?((?<=")[^"\s]++(?=")|(?<=')[^'\s]++(?=')|<\w+>|[^\s"'`\\;|)<>]++)"""
 _SAME_COMMAND = r"\b(?:[^\r\n|;]|(?<=\\)(?:\r\n?+|\n)){0,300}?\s"
 _STRING = r"""["']([^"'\s]++)["']"""
-_ANY_ARGUMENT = r"""(?:"[^"\r\n]{0,300}"|'[^'\r\n]{0,300}'|[\w$.]{1,60})\s*,\s*"""
+_ANY_ARGUMENT = r"""(?:"[^"\r\n]{0,300}"|'[^'\r\n]{0,300}'|\{[^{}]{0,200}\}|[\w$.&]{1,60})\s*,\s*"""
 
-# Calls that take a user and a password, and those that take an address first.
-_LOGIN_CALLS = (
-    r"[lL]ogin|BasicAuth|DigestAuth|[bB]asicAuth|NetworkCredential|PasswordAuthentication|PasswordCredentials"
-    r"|AWSCredentials|Credentials\.basic|auth ?[=:] ?"
-)
-_CONNECT_CALLS = r"getConnection|mysqli?_connect|new mysqli|new PDO|PlainAuth"
+_BYTES = r"(?:b|[\w.]{0,30}GetBytes\(|\[\]byte\()?"
 
 
 def _is_url_password(value: str) -> bool:
@@ -64,15 +56,22 @@ class _Place(NamedTuple):
                 yield Found(*match.span(1), self.kind)
 
 
-_URL_HINT = r":\\*/\\*/[^\s/@]*"
+def _call(names: str, position: int, kind: str = PASSWORD) -> _Place:
+    """Functions that take a credential as the argument at this position, counted from 0."""
+    pattern = rf"(?:{names})\(\s*(?:{_ANY_ARGUMENT}){{{position}}}{_BYTES}{_STRING}\s*[.,)]"
+    is_credential = _is_password if position > 1 else _is_unusual  # After an address and a user, a plain word is one.
+    return _Place(rf"(?:{names})\([^)]*[\"']", pattern, is_credential, kind)
+
+
+_URL_HINT = r":\\*/\\*/[^\s/]*"
 _PLACES = (
     # https://user:x@host, https://x@host, Go's user:x@tcp(host), and Oracle's user/x@host
     _Place(rf"{_URL_HINT}:[^\s@]+@", rf"://{_URL_USER}:{_URL_PASSWORD}@(?=[\w\[$%{{/])", _is_url_password),
     _Place(rf"{_URL_HINT}\w{{8}}(?::[\w-]*)?@", r"https?://([\w-]{16,256}+)(?::[\w-]{0,20})?@", _is_token, TOKEN),
     _Place(r"@(?:tcp|unix)\(", rf"(?<![\w.-])[\w.-]{{1,64}}+:(?!//){_URL_PASSWORD}@(?:tcp|unix)\(", _is_url_password),
     _Place(
-        r"jdbc:oracle:|sqlplus |expdp |impdp ",
-        rf"(?:jdbc:oracle:\w+:|(?:sqlplus|expdp|impdp) (?:-\w+ )?)\w{{1,64}}/\"?{_URL_PASSWORD}\"?@",
+        r"jdbc:oracle:|sqlplus |expdp |impdp |[oO]racle(?:db)?\.connect",
+        rf"(?:jdbc:oracle:\w+:|(?:sqlplus|expdp|impdp) (?:-\w+ )?|\.connect\([\"'])\w{{1,64}}/\"?{_URL_PASSWORD}\"?@",
         _is_url_password,
     ),
     # A URL's query, where any value is a literal, and the signature that makes a URL a credential.
@@ -82,6 +81,8 @@ _PLACES = (
         _is_url_password,
     ),
     _Place(r"(?:[?&;]sig|-Signature)=", r"(?:[?&;]sig|-Signature)=([\w%+/=-]{32,}+)", is_literal, TOKEN),
+    _Place(r"[?&](?i:appid|key)=\w", r"[?&](?i:appid|key)=([\w-]++)", _is_token, TOKEN),
+    _Place(r"(?:infura\.io|alchemy\.com)/v", r"(?:infura\.io|alchemy\.com)/v\d/([\w-]++)", _is_token, TOKEN),
     # Authorization headers and session cookies.
     _Place(
         r"(?:[Bb]earer|BEARER|Token|token|Bot|SSWS|Api-?[Kk]ey) (?:[\w+/=.~-]*\d|[\w+/=.~-]{24})",
@@ -89,6 +90,7 @@ _PLACES = (
         _is_token,
         TOKEN,
     ),
+    _Place(r"Bearer \\*[\"'] ?[+.] ?\\*[\"']", rf"Bearer [\"'] ?[+.] ?{_STRING}", _is_token, TOKEN),
     _Place(r"[Bb]asic [a-zA-Z0-9+/]+[A-Z0-9]", r"\b[Bb]asic ([A-Za-z0-9+/]{8,}+=*)", _is_basic_credential, TOKEN),
     _Place(r"(?i:sess(?:ion)?_?id)=", r"(?i:sess(?:ion)?_?id)=([\w%.-]++)", _is_token, TOKEN),
     # An XML attribute's value that comes before its name.
@@ -107,7 +109,11 @@ _PLACES = (
     _Place(r"redis-cli[^\n]* -a ", rf"\bredis-cli{_SAME_COMMAND}-a {_ARGUMENT}", _is_password),
     _Place(r"sqlcmd[^\n]* -P ", rf"\bsqlcmd{_SAME_COMMAND}-P {_ARGUMENT}", _is_password),
     _Place(r"ldap[^\n]* -w ", rf"\bldap\w+{_SAME_COMMAND}-w {_ARGUMENT}", _is_password),
-    _Place(r"--password-stdin", rf"\becho {_ARGUMENT}[\"']? ?\|.{{1,200}}--password-stdin", _is_password),
+    _Place(
+        r"--password-stdin|sudo -S",
+        rf"\becho {_ARGUMENT}[\"']? ?\|.{{0,200}}(?:--password-stdin|sudo -S)",
+        _is_password,
+    ),
     _Place(r" pass:", r"-pass(?:in|out|word)? pass:([^\s\"'`\\]++)", _is_password),
     _Place(r"\| ?(?:sudo )?chpasswd", r"""\becho ["']?\w+:([^\s"'|]++)["']? ?\| ?(?:sudo )?chpasswd""", _is_password),
     _Place(r"ConvertTo-SecureString", rf"ConvertTo-SecureString (?:-String )?{_STRING}", _is_password),
@@ -118,19 +124,23 @@ _PLACES = (
         _is_password,
     ),
     _Place(r"(?i:user \w+ identified by)", r"(?i:user \w+ identified by) (\w++)", _is_unusual),
-    # Calls.
-    _Place(
-        r"jwt\.(?:sign|verify|encode|decode)\(",
-        rf"jwt\.\w+\((?:\{{[^{{}}]{{0,200}}\}}, *|{_ANY_ARGUMENT}){_STRING}",
-        _is_unusual,
-        TOKEN,
+    # Calls, and the constant by which Java names an LDAP password.
+    _call(r"(?:[jr]edis|client)\.auth|[pP]asswordEncoder\.encode|bcrypt|Hash::make|hashpw|generate_password_hash", 0),
+    _call(r"SecretKeySpec|Fernet|SymmetricSecurityKey", 0, TOKEN),
+    _call(r"[lL]ogin|[bB]asicAuth|DigestAuth|auth ?[=:] ?|(?:auth|AuthTokens|Credentials)\.basic|WiFi\.begin", 1),
+    _call(r"NetworkCredential|PasswordAuthentication(?:Token)?|PasswordCredentials?|(?:ks|[sS]tore)\.load", 1),
+    _call(
+        r"jwt\.(?:sign|verify|encode|decode)|createHmac|(?:AWS|Static)Credentials(?:Provider)?|OAuthHandler", 1, TOKEN
     ),
-    _Place(rf"(?:{_LOGIN_CALLS})\([^)]*[\"']", rf"(?:{_LOGIN_CALLS})\(\s*{_ANY_ARGUMENT}{_STRING}\s*[.)]", _is_unusual),
+    _call(r"getConnection|(?:mysqli?_|MySQLdb\.|pymysql\.|DBI->)connect|new (?:mysqli|PDO|Sequelize)", 2),
+    _call(r"PlainAuth|FTP(?:_TLS)?|create_(?:super)?user", 2),
+    _call(r"mysqli?_real_connect", 3),
+    _Place(r"SECURITY_CREDENTIALS,", rf"SECURITY_CREDENTIALS,\s*{_STRING}", _is_password),
+    # The 12 to 24 words from which a cryptocurrency wallet's keys are made.
     _Place(
-        rf"(?:{_CONNECT_CALLS})\([^)]*[\"']",
-        rf"(?:{_CONNECT_CALLS})\(\s*(?:{_ANY_ARGUMENT}){{2}}{_STRING}",
+        r"(?i:mnemonic|seed_?phrase)\W+[a-z]+ [a-z]+ [a-z]+ ",
+        r"""(?i:mnemonic|seed_?phrase)["']? ?[=:] ?["']?((?:[a-z]{3,8} ){11,23}[a-z]{3,8})(?![\w ])""",
         _is_password,
     ),
-    _Place(r"(?:SecretKeySpec|Fernet)\(b?\\*[\"']", rf"(?:SecretKeySpec|Fernet)\(b?{_STRING}", _is_unusual, TOKEN),
 )
 RULES = tuple(Rule([place.hint], place.find) for place in _PLACES)

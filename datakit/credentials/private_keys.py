@@ -13,8 +13,8 @@ _ENCODED = r"[A-Za-z0-9+/=\\%]{16,}"
 _ONLY_ENCODED = r"[A-Za-z0-9+/=\\\s]+"
 _LONG_RUN = 40
 
-# Lines of base64, with the quotes, escapes and comment marks between them, and the short line that ends them.
-_BETWEEN_LINES = r"(?:[^A-Za-z0-9\\]|\\+[nr]){0,80}+"
+# Lines of base64, with the quotes, escapes, comment marks or `echo` between them, and the short line that ends them.
+_BETWEEN_LINES = r"(?:>> ?\S++\s++echo |[^A-Za-z0-9\\]|\\+[nr]){0,80}+"
 _LAST_LINE = r"(?:(?:\r?\n|\\n)[A-Za-z0-9+/]*+=*+(?![^\r\n\"'\\]))?"
 _LINES = rf"(?:{_BETWEEN_LINES}[A-Za-z0-9+/=]{{32,}}+)++{_LAST_LINE}"
 _HEADERS = r"(?:\s*+(?:Proc-Type|DEK-Info|Version|Comment):[^\r\n\\]*+)*+"

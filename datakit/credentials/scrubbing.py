@@ -11,7 +11,7 @@ from datakit.arrays.kernels import Array
 from datakit.arrays.ragged import from_column, offsets_of, to_arrow, to_numpy
 from datakit.arrays.strings import with_texts
 from datakit.chats.values import to_text
-from datakit.credentials import assignments, emails, files, passwords, private_keys, tokens
+from datakit.credentials import assignments, emails, files, layouts, passwords, private_keys, tokens
 from datakit.credentials.rules import Found, Syntax
 from datakit.credentials.search import Search, replace
 from datakit.credentials.values import Role, is_secret, role_of
@@ -20,9 +20,10 @@ from datakit.wording import counted
 
 REASON = "credentials"
 
-CREDENTIALS = Search([*private_keys.RULES, *tokens.RULES, *passwords.RULES, *assignments.RULES])
+CREDENTIALS = Search([*private_keys.RULES, *tokens.RULES, *passwords.RULES, *assignments.RULES, *layouts.RULES])
 EMAILS = Search(emails.RULES)
 
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
 _WAY_OUT = "To keep it, add --keep-secrets."
 
 
@@ -71,7 +72,7 @@ def _syntax(batch: pa.RecordBatch, row: int) -> Syntax:
 def _credential_files(batch: pa.RecordBatch, found: dict[int, list[Found]]) -> dict[int, str]:
     """The rows to drop, each with its detail."""
     paths = PathIndex(batch["path"])
-    details = files.named_for_credentials(paths)
+    details = files.holding_one_value(batch["path"], from_column(batch["content"])) | files.named_for_credentials(paths)
     likely = files.likely_to_hold_credentials(paths) if found else set()
     for row, own in found.items():
         data = batch["content"][row].as_buffer().to_pybytes()
@@ -83,7 +84,7 @@ def _credential_files(batch: pa.RecordBatch, found: dict[int, list[Found]]) -> d
 
 
 def _drop_unquoted(batch: pa.RecordBatch, details: dict[int, str]) -> pa.RecordBatch:
-    """Their text goes too, so that no later step can quote it."""
+    """Drop these rows and empty their text, so that no later step can quote it."""
     if not details:
         return batch
     is_dropped = np.zeros(len(batch), bool)
@@ -140,9 +141,16 @@ def _replace_in_json(search: Search, value: Any, name: str = "") -> tuple[Any, i
         return value, 0
     total = 0
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        value[key], count = _replace_in_json(search, item, key if isinstance(key, str) else name)
+        value[key], count = _replace_in_json(search, item, _name_of_item(value, key, name))
         total += count
     return value, total
+
+
+def _name_of_item(container: Any, key: str | int, container_name: str) -> str:
+    """Both `{"name": "password", "value": x}` and `{"password": {"default": x}}` call x a password."""
+    if key in ("value", "default"):
+        return str(container.get("name") or container.get("key") or container_name)
+    return key if isinstance(key, str) else container_name
 
 
 def _replace_in_column(search: Search, column: pa.Array, name: str) -> tuple[pa.Array, Array]:
@@ -151,7 +159,7 @@ def _replace_in_column(search: Search, column: pa.Array, name: str) -> tuple[pa.
     counts = np.zeros(len(column), np.int64)
     if column.null_count == len(column):
         return column, counts
-    if _is_string(kind):
+    if kind in _TEXT_TYPES:
         role = _role(search, name)
         return _replace_in_strings(search, column, dict.fromkeys(range(len(column)), role) if role else {})
     if isinstance(kind, pa.BaseExtensionType):
@@ -161,12 +169,14 @@ def _replace_in_column(search: Search, column: pa.Array, name: str) -> tuple[pa.
         values, counts = _replace_in_column(search, column.dictionary_decode(), name)
         return values.dictionary_encode().cast(kind), counts
     if pa.types.is_struct(kind) and kind.num_fields:
-        pairs = zip(column.flatten(), kind.names, strict=True)
-        fields = [_replace_in_column(search, values, field_name) for values, field_name in pairs]
-        structs = pa.StructArray.from_arrays([values for values, _ in fields], fields=list(kind), mask=column.is_null())
-        return structs, sum((field_counts for _, field_counts in fields), counts)
+        fields, counts = _replace_in_fields(search, column.flatten(), kind.names)
+        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=column.is_null()), counts
     if pa.types.is_map(kind):
-        return _replace_in_maps(search, column)
+        entries = column.cast(pa.list_(pa.field("entries", pa.struct([kind.key_field, kind.item_field]), False)))
+        (keys, items), entry_counts = _replace_in_fields(search, entries.flatten().flatten(), ["key", "value"])
+        offsets = _item_offsets(entries)
+        maps = pa.MapArray.from_arrays(to_arrow(offsets.astype(np.int32)), keys, items, kind, mask=column.is_null())
+        return maps, np.diff(offsets_of(entry_counts)[offsets])
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         items, item_counts = _replace_in_column(search, column.flatten(), name)
         offsets = _item_offsets(column)
@@ -175,24 +185,25 @@ def _replace_in_column(search: Search, column: pa.Array, name: str) -> tuple[pa.
     return column, counts
 
 
-def _replace_in_maps(search: Search, column: pa.Array) -> tuple[pa.Array, Array]:
-    kind = column.type
-    entries = column.cast(pa.list_(pa.field("entries", pa.struct([kind.key_field, kind.item_field]), False)))
-    keys, items = entries.flatten().flatten()
-    if _is_string(kind.key_type) and _is_string(kind.item_type):
-        roles = {row: role for row, key in enumerate(keys.to_pylist()) if (role := _role(search, key))}
-        items, item_counts = _replace_in_strings(search, items, roles)
-    else:
-        items, item_counts = _replace_in_column(search, items, "")
-    keys, key_counts = _replace_in_column(search, keys, "")
-    offsets = _item_offsets(entries)
-    maps = pa.MapArray.from_arrays(to_arrow(offsets.astype(np.int32)), keys, items, kind, mask=column.is_null())
-    return maps, np.diff(offsets_of(item_counts + key_counts)[offsets])
+def _replace_in_fields(search: Search, fields: list[pa.Array], names: list[str]) -> tuple[list[pa.Array], Array]:
+    """A field `value` gets its name, row by row, from a field `name` or `key` beside it."""
+    labels = next((field for field, name in zip(fields, names, strict=True) if name in ("name", "key")), None)
+    results = []
+    for field, name in zip(fields, names, strict=True):
+        if name == "value" and labels is not None and field.type in _TEXT_TYPES:
+            roles = {row: role for row, label in enumerate(labels.to_pylist()) if (role := _role(search, str(label)))}
+            results.append(_replace_in_strings(search, field, roles))
+        else:
+            results.append(_replace_in_column(search, field, "" if name == "key" and "value" in names else name))
+    return [field for field, _ in results], np.sum([counts for _, counts in results], axis=0)
 
 
 def _replace_in_strings(search: Search, column: pa.Array, roles: dict[int, Role]) -> tuple[pa.Array, Array]:
     """`roles` has the rows whose name may make the whole string a secret."""
-    strings = column if column.type == pa.large_string() else column.cast(pa.large_string())
+    try:
+        strings = column if column.type == pa.large_string() else column.cast(pa.large_string())
+    except pa.ArrowInvalid:  # Bytes that are not text, such as images.
+        return column, np.zeros(len(column), np.int64)
     counts = np.zeros(len(column), np.int64)
     changed = {}
     for row in {*search.suspects(from_column(strings)), *roles}:
@@ -200,10 +211,6 @@ def _replace_in_strings(search: Search, column: pa.Array, roles: dict[int, Role]
         if counts[row]:
             changed[row] = text.encode()
     return (with_texts(strings, changed).cast(column.type) if changed else column), counts
-
-
-def _is_string(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
 
 
 def _item_offsets(lists: pa.Array) -> Array:

@@ -21,7 +21,7 @@ import xxhash
 from datakit.arrays.ragged import Ragged
 from datakit.credentials.rules import Found, Rule, Syntax, regex
 
-_ESCAPE = r"""\\(?:u00[0-7][0-9a-fA-F]|[nrt"'/\\])|&quot;|&#39;"""
+_ESCAPE = r"""\\(?:u00[0-7][0-9a-fA-F]|[nrt"'/:\\])|&quot;|&#39;"""
 # A line break becomes a carriage return, so that rules can tell it from the end of a line of the document.
 _MEANINGS = {"\\n": "\r", "\\r": "\r", "\\t": "\t", "&quot;": '"', "&#39;": "'"}
 _DEEPEST_ESCAPING = 3

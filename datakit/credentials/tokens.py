@@ -1,4 +1,4 @@
-"""Access tokens that are known by their format, wherever they stand. Adding a format is adding a row."""
+"""Access tokens that are known by their format, wherever they stand."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ _ALNUM = "[A-Za-z0-9]"
 _HEX = "[0-9a-fA-F]"
 _BASE64 = "[A-Za-z0-9+/]"
 _URL_SAFE = r"[\w-]"
+_MASK = "xxxxxxxx"  # As manuals show a token.
 
 # The issuer, the start of its tokens, which should be rare in honest code, and the rest.
 FORMATS = (
@@ -87,6 +88,7 @@ FORMATS = (
     ("Stripe", "[sr]k_(?:live|test|prod)_|whsec_", _ALNUM + "{20,}"),
     ("Supabase", "sbp_|sb_secret_", _URL_SAFE + "{31,}"),
     ("Tailscale", "tskey-", r"[a-z]+-\w+-\w{20,}"),
+    ("Tavily", "tvly-", "(?:dev-|prod-)?" + _ALNUM + "{32,}"),
     ("Twilio", "SK[0-9a-f]{8}", "[0-9a-f]{24}"),
     ("Vault", r"hv[sbr]\.", _URL_SAFE + "{24,}"),
     ("xAI", "xai-", _ALNUM + "{80}"),
@@ -103,7 +105,7 @@ def _rule(before: str, rare_part: str, rest: str) -> Rule:
     pattern = rf"(?:(?<!{_ALNUM})|(?<=%[0-9A-F]{{2}})){before}(?:{rare_part}){rest}(?!{_ALNUM})"
 
     def find(text: str, syntax: Syntax) -> Iterator[Found]:
-        return (Found(*match.span(), TOKEN) for match in regex(pattern).finditer(text))
+        return (Found(*match.span(), TOKEN) for match in regex(pattern).finditer(text) if _MASK not in match[0].lower())
 
     return Rule([rare_part.replace("/", r"\\*/")], find)  # JSON may escape the slashes of a URL.
 

@@ -36,19 +36,22 @@ _QUALIFIERS = (
 )
 _NOT_SECRET = (
     r"(?:^|_)(?:public|pub|publishable|site|hashed|encrypted|cache|primary|foreign|partition|sort|row|object|routing"
-    r"|idempotency|dedup|page|next|continuation|sync|cursor|csrf|xsrf|gpg|host)_?(?:key|key_token|token|password)$"
+    r"|idempotency|dedup|page|next|continuation|sync|cursor|csrf|xsrf|gpg|host)_?(?:key|key_token|token)$"
+    r"|(?:hashed|encrypted)_?password$|(?:first|second|next|last|render|forward|backward|low|high|shadow)_pass$"
     r"|_(?:ids?|hash|digest|checksum|sha|md|fingerprint|thumbprint|address|name|label|title|hint|prompt|message|msg"
     r"|error|field|param|header|prefix|type|format|pattern|regex|chars|characters|alphabet|charset|policy|url|uri"
     r"|endpoint|path|file|dir|env|var|ref|arn|version|algorithm|factory|oid|uuid|guid)$"
 )
 _ACCOUNTS = "db|sql|user|admin|root|ssh|smtp|ftp|mail|store|key|require|login|redis|wifi|proxy|bind"
-_KEY_USES = "api|access|secret|private|auth|app|client|consumer|master|signing|encryption|account|license|refresh|bot"
+_KEY_USES = (
+    "api|access|secret|private|auth|app|client|consumer|master|signing|encryption|account|license|refresh|bot|jwt"
+)
 _ROLES = (
     (rf"(?:password|passwd|pass_?phrase|(?:^|_)(?:{_ACCOUNTS})_?(?:pass|pwd|pw)|mysql_pwd|masterauth)$", Role.PASSWORD),
     (r"secret(?:_?key)?$", Role.SECRET),
-    (rf"(?:{_KEY_USES})_?(?:key|token)$", Role.API_KEY),
+    (rf"(?:{_KEY_USES})_?(?:key|token)s?$", Role.API_KEY),
     (
-        r"(?:^|_)(?:pass|pwd|pw|psk|passcode)$|(?:^|_)password_(?:for_)?(?:db|admin|root|user|mysql)$",
+        r"(?:^|_|^my)(?:pass|pwd|pw|psk|passcode)$|(?:^|_)password_(?:for_)?(?:db|admin|root|user|mysql|smtp|ftp|mail)$",
         Role.MAYBE_PASSWORD,
     ),
     (r"(?:token|_key|(?:^|_)auth|authorization|credentials?)$|(?:^|_)(?:password|secret|token|api_?key)_", Role.TOKEN),
@@ -58,15 +61,17 @@ _ROLES = (
 _NOT_LITERAL = "|".join(
     (
         # Variables, templates and format strings.
-        r".*(?:[$#]\{[\w.]{2,}[ :}(\[]|\{\{[\s.\w]*(?:\}\}|\s|$)|%\(\w+\)|\$\([a-z]+[ )]|<%[= ]|\\\(\w).*",
-        r"(?:.*[\w:/-])?\{(?:\d?|[a-z_.]+\d?|[A-Z_]+)(?:[!:]\w+)?\}[\w{}:/-]*|.*\{[\w.]*[(\[]?",
-        r"\$(?:env:|::)?(?:[A-Z_][A-Z0-9_]*|[a-z_][A-Za-z_]*\d?|\d|\(\w+\))(?:[./:][\w./:$-]*)?|\$?\{[^{}]*\}",
+        r".*(?:[$#]\{[\w.]{2,}[ :}(\[]|\{\{[\s.\w]*(?:\}\}|\s|$)|%\(\w+\)|\$\([a-z]+[ )]|<%[= ]|\\\(\w).*|\$[({].*",
+        r"(?:.*[\w:/-])?\{(?!noop)(?:\d?|[a-z_.]+\d?|[A-Z_]+)(?:[!:]\w+)?\}[\w{}:/-]*|.*\{[\w.]*[(\[]?",
+        r"\$(?:env:|::)?(?:[A-Z_][A-Z0-9_]*|[a-z_][A-Za-z_]*\d{0,2}|\d)(?:[./:$][\w./:$-]*)?|\{[^{}]*\}|\(\(.*\)\)",
         r"%\w+%|@[\w.]+@|__\w+__|<.*>|\[.*\]|%[-\d.]*[sdv](?:\W.*)?|.*[:=]%[sv]",
         # What lies between two strings.
         r"\s*[+.,&%|][\w\s$.,+()\[\]>-]*[+.,&(=:|]\s*|[)\]][;,.)].*",
+        # Calls, CSS selectors, validation rules such as required|min:8, and Ethereum addresses.
+        r"[%@]?[A-Za-z][a-z][A-Za-z.#-]+(?:\[.*\]|\(.*\))%?|(?:[a-z_]{3,}(?::[\w,]+)?(?:\||$)){2,}|0x[0-9a-fA-F]{40}",
         # Hashes, ciphertext, and the places where secrets are kept.
         r"\$(?:2[abxy]?|[156y]|apr1|argon2\w*|scrypt|pbkdf2[\w-]*|P|H)\$.*|(?:pbkdf2|argon2|bcrypt|sha\d+|md5)\w*[$:-].*",
-        r"\{\w+\}[\w$+/=.]+|ENC[(\[].*|(?:vault|arn|urn|env|file|classpath|secret|ssm):.*|\w+://.*",
+        r"\{(?!noop)\w+\}[\w$+/=.]+|ENC[(\[].*|(?:vault|arn|urn|env|file|classpath|secret|ssm):.*|\w+://.*",
         r"(?:~|\.{1,2}|[A-Z]:)?[/\\](?:[a-z._-]+[/\\].*|[a-z._-]+)|[\w./-]+\.(?:txt|pem|key|json|ya?ml|html?|php|[jt]s|py|png)",
         # Algorithms, escaped characters, versions and regular expressions.
         r".*(?:SHA-?(?:1|224|256|384|512)|Hmac|\\u[0-9a-fA-F]{4}|\\x[0-9a-f]{2}).*",
@@ -83,6 +88,7 @@ _NOT_PASSWORDS = (
     r"|required|optional|nullable|undefined|default|hidden|masked|sensitive|encrypted|plain|plaintext|prompt|enabled"
     r"|disabled|invalid|incorrect|missing|expired|changed|correct|unchanged|confirm|current|false|value|input|field"
     r"|empty|blank|write|always|never|ignore|ignored|username|anonymous|whatever|something|anything|testing|foobar"
+    r"|wachtwoord|kennwort|contrasena|salasana|adgangskode|parola|lozinka"
 )
 _SENTENCE_WORDS = r"(?i)\b(?:the|and|for|not|you|your|must|should|are|was|has|have|with|this|that|please|new)\b|pass"
 
@@ -181,9 +187,9 @@ def _is_more_than_words(value: str) -> bool:
     """Whether it has a digit, a symbol or random letters, which the name of a field or a label does not."""
     if regex(r"(?i)[\w.#-]*(?:pass(?:word|wd)?|pwd|secret)[_-]?\d?").fullmatch(value) and is_words(value):
         return False
-    if not value.isascii():  # A label in another language.
-        return bool(regex(r"\d").search(value))
-    if regex(r"[#.:@]?[A-Za-z_][A-Za-z_./:|,-]*").fullmatch(value):
+    if not value.isascii():  # A label in another language, unless it is mostly ASCII and has a digit.
+        return bool(regex(r"\d").search(value)) and 2 * sum(map(str.isascii, value)) > len(value)
+    if regex(r"[#.:@]?[A-Za-z_][A-Za-z_./:|,-]*[?*]?").fullmatch(value):
         return len(value) >= _SHORTEST_STRONG_PASSWORD and not is_words(value)
     return bool(regex(r"[A-Za-z0-9]").search(value))
 

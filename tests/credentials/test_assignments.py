@@ -95,6 +95,24 @@ a.xml       <property name="password"><value>§</value></property>
 a.html      <pre>{&quot;password&quot;: &quot;§&quot;}</pre>
 a.sh        sqlcmd -U sa -P §
 slapd.conf  rootpw §
+a.py        EMAIL_HOST_PASSWORD = "§"
+a.py        PASSWORD_SMTP = f"§"
+a.py        MySQLdb.connect("db", "root", "§", "shop")
+a.py        User.objects.create_superuser("ann", "ann@shop", "§")
+a.py        driver.find_element(By.ID, "password").send_keys("§")
+a.py        connect("smtp://ann@shop.test:§@mail.test")
+A.java      settings.put(Context.SECURITY_CREDENTIALS, "§");
+A.java      keyStore.load(stream, "§".toCharArray());
+a.js        new Sequelize('shop', 'root', '§', options);
+a.go        Password: aws.String("§"),
+a.rb        ENV.fetch("DB_PASSWORD") { "§" }
+a.rs        env::var("DB_PASSWORD").unwrap_or("§".into())
+a.c         mysql_real_connect(&db, "db", "root", "§", "shop", 0, NULL, 0);
+a.sh        echo § | sudo -S ls
+a.yaml      password: &shared §
+a.yaml      args: ["--password", "§"]
+a.json      {"adminPassword": {"value": "§"}}
+a.sql       INSERT INTO users (name, password, since) VALUES ('ann', '§', NOW());
 """
 WITH_KEY = r"""
 a.py        API_KEY = "§"
@@ -117,6 +135,11 @@ a.sh        deploy --token § --force
 a.yaml      api_key:⏎  §⏎user: shop
 a.js        jwt.sign({ id }, '§')
 .env.example    SESSION_SECRET=§
+a.tsx       <Map apiKey={"§"} />
+a.json      {"api_keys": ["§"]}
+a.js        createHmac('sha256', '§')
+A.cs        new SymmetricSecurityKey(Encoding.UTF8.GetBytes("§"));
+A.java      request.setHeader("Authorization", "Bearer " + "§");
 """
 HONEST = r"""
 a.py        password = os.environ["PASSWORD"]
@@ -142,6 +165,14 @@ a.yaml      password: "{{ vault_password }}"⏎password_file: /run/secrets/db⏎
 a.sh        PASSWORD=$1; export DB_PASSWORD="$(cat secret1)"; mysql -u root -p"$PASSWORD"; PWD=/home/ann1
 a.xml       <password>${env.PASSWORD}</password><input type="password" value=""/>
 a.md        password: the one that you chose. The password is required. Bearer authentication is on.
+a.sh        PASSWORD=$(openssl rand -hex 8); PASS=${1:?missing}; PASSWORD="$PART1$PART2"
+a.php       ['password' => 'required|string|min:8', 'old_password' => 'input[name=pw]']
+a.yaml      password: "%env(DB_PASSWORD)%"⏎db_password: ((db_password))⏎new_password: パスワード（8文字以上）
+a.py        render_pass = "gbuffer0"; token = "0x6B175474E89094C44Da98b954EedeAC495271d0F"
+a.md        Set it to sk-xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx.
+a.txt       How to reset a password⏎step-1⏎step-2
+A.java      run("INSERT INTO users (name, password) VALUES ('"+name+"','"+password1+"')");
+a.xml       <insert>INSERT INTO users (name, password) VALUES (@name1, @hash256)</insert>
             def f(password: SecretStr, token: Optional[str] = None): self.password = hash_password(password)
 """
 
@@ -177,6 +208,19 @@ def test_honest_code_stays(path, text):
 @pytest.mark.parametrize("value", ["sunshine", "correct horse battery staple", "123456789", "pä55wört!"])
 def test_a_password_need_not_look_random(value):
     check("a.py", 'password = "§"', [value], "PASSWORD")
+
+
+@pytest.mark.parametrize(
+    ("path", "header", "row"),
+    [
+        ("users.csv", "id,password,name\r\n", "17,§,Ann-1\r\n"),
+        ("users.csv", '"name";"Password"\n', '"Ann; Lee";"§"\n'),
+        ("README.md", "# Logins\n\n| user | password |\n|---|---|\n", "| ann1 | `§` |\n"),
+    ],
+)
+def test_a_column_of_passwords(path, header, row):
+    text = header + "".join(row.replace("§", password) for password in PASSWORDS)
+    assert scrubbed(text, path) == (header + row.replace("§", "<PASSWORD>") * len(PASSWORDS), len(PASSWORDS))
 
 
 def test_a_setting_on_its_own_line_may_hold_any_symbol():

@@ -26,6 +26,8 @@ def outcome(path, text):
     [
         *((path, "A=b\n") for path in (".env", "api/.env.production", "docker/prod.env", "vendor\\.ENV", ".envrc")),
         *((path, "a:b\n") for path in ("home/.aws/credentials", ".pgpass", ".netrc", "id_ed25519", "a.tfstate")),
+        *((path, noise(24) + "\n") for path in ("api_key.txt", "secrets/db_password", "production.key", "token")),
+        ("ann_accessKeys.csv", "a,b\n"),
         ("deploy", "\ufeff" + PEM),
         ("tls/server.pem", "subject=shop\n" + PEM),
         ("shop-4711.json", json.dumps({"type": "service_account", "private_key": PEM}, indent=2)),
@@ -47,6 +49,11 @@ def test_files_that_exist_to_hold_credentials_are_dropped_unquoted(path, text):
 def test_templates_and_settings_stay(path):
     row = outcome(path, "PASSWORD=\nPORT=80\n")
     assert (row["reason"], row["content"]) == (None, "PASSWORD=\nPORT=80\n")
+
+
+@pytest.mark.parametrize(("path", "text"), [("api_key.txt", "YOUR_KEY_HERE"), ("commit.txt", noise(24))])
+def test_a_file_of_one_word_needs_both_the_name_and_the_look_of_a_secret(path, text):
+    assert outcome(path, text)["content"] == text
 
 
 def test_a_detail_says_where_the_credential_is():
@@ -74,6 +81,7 @@ def test_chats_stay_json_and_lose_credentials_in_every_part():
     [
         (pa.string(), lambda text: text),
         (pa.string_view(), lambda text: text),
+        (pa.binary(), str.encode),
         (pa.json_(), lambda text: json.dumps([text])),
         (pa.dictionary(pa.int8(), pa.string()), lambda text: text),
         (pa.list_(pa.string()), lambda text: [None, text]),
@@ -82,7 +90,7 @@ def test_chats_stay_json_and_lose_credentials_in_every_part():
         (pa.map_(pa.string(), pa.string()), lambda text: [("a", None), ("by", text)]),
         (pa.map_(pa.string(), pa.list_(pa.string())), lambda text: [("by", [text])]),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_strings_at_any_depth_of_a_column(kind, shape):
     column = pa.array([shape(TOKEN), shape("x"), None, shape(TOKEN)], kind)[1:]
@@ -99,10 +107,20 @@ def test_a_columns_name_can_make_its_values_secret():
         "id": pa.array([value]),
         "login": pa.array([{"password": value}]),
         "env": pa.array([[("DB_PASSWORD", value)]], pa.map_(pa.string(), pa.string())),
+        "field": pa.array([{"name": "password", "value": value}]),
+        "image": pa.array([b"\xff" + TOKEN.encode()]),
     }
     row = scrub(batch_of(["a"], **columns)).to_pylist()[0]
     expected = ["<TOKEN>", value, {"password": "<PASSWORD>"}, [("DB_PASSWORD", "<PASSWORD>")]]
+    expected += [{"name": "password", "value": "<PASSWORD>"}, b"\xff" + TOKEN.encode()]
     assert [row[name] for name in columns] == expected
+
+
+def test_a_tools_default_is_named_by_its_parameter():
+    def chat(password):
+        return json.dumps({"tools": [{"password": {"type": "string", "default": password}}]})
+
+    assert scrub(batch_of([chat(noise(12))]), are_chats=True)["content"].to_pylist() == [chat("<PASSWORD>")]
 
 
 def test_a_detail_and_a_repositorys_url_are_scrubbed():

@@ -133,6 +133,7 @@ def test_private_keys(glue, lines):
 
 
 def test_a_key_without_its_end():
+    assert redacted("".join(f'echo "{line}" >> key\n' for line in key()[:4])) == ('echo "<PRIVATE_KEY>" >> key\n', 1)
     assert redacted("\n".join(key(size=105)[:-1]) + "\nint x = 1;") == ("<PRIVATE_KEY>\nint x = 1;", 1)
     assert redacted("\n".join(key()[:3]) + "\nint x = 1;") == ("<PRIVATE_KEY>\nint x = 1;", 1)
 
@@ -211,6 +212,9 @@ def test_code_that_only_looks_like_a_secret(text):
         'login("',
         "kind: Secret\n",
         "IBAAKC",
+        "(password) values ('",
+        "| password |\n|-|\n",
+        "://a@",
     ],
 )
 @pytest.mark.timeout(60)
