@@ -104,10 +104,10 @@ def test_adapt(base: str, arguments: argparse.Namespace) -> None:
 
     results: dict[str, list[Answer]] = {}
     for repository in corpora.TEST_REPOSITORIES:
-        name = repository.partition("/")[2]
-        corpora.check_out(repository, work / "code" / name, arguments.clones)
+        code = corpora.check_out(repository, arguments.clones or work / "code")
+        name = code.name
         flags = {"model": base, "seq_len": arguments.seq_len, "max_time": "10d", "config": config}
-        datakit.adapt(work / "code" / name, out=work / name, **flags)
+        datakit.adapt(code, out=work / name, **flags)
         results[name] = msgspec.json.Decoder(Answer).decode_lines((work / name / "predictions.jsonl").read_bytes())
     results["all three"] = [answer for answers in results.values() for answer in answers]
 
@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--jdk", type=Path, help="the JDK's sources, a folder for each module. Default: Debian's")
-    parser.add_argument("--clones", type=Path, help="a folder with clones of the test repositories. Default: GitHub")
+    parser.add_argument("--clones", type=Path, help="a folder with the test repositories. Default: fetch them")
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)

@@ -9,6 +9,7 @@
 import random
 import re
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -52,14 +53,17 @@ def _sample(repository: str, root: Path, pattern: str, left_out: set[str]) -> It
         yield {"repository": repository, "path": str(path), "content": text}
 
 
-def check_out(repository: str, folder: Path, clones: Path | None) -> None:
-    """From GitHub, or from a clone of the same name in `clones`."""
-    if folder.exists():
-        return
-    origin = clones.resolve() / folder.name if clones else f"https://github.com/{repository}"
-    unfinished = folder.with_name(f"{folder.name}.tmp")
-    unfinished.mkdir(parents=True, exist_ok=True)
+def check_out(repository: str, clones: Path) -> Path:
+    """Its folder in `clones`, which is fetched from GitHub unless it is there."""
+    folder = clones / repository.partition("/")[2]
     commit = TEST_REPOSITORIES[repository]
-    for words in (["init", "-q"], ["fetch", "-q", "--depth=1", str(origin), commit], ["checkout", "-qf", commit]):
-        subprocess.run(["git", *words], cwd=unfinished, check=True)
-    unfinished.rename(folder)
+    if not folder.exists():
+        unfinished = folder.with_name(f"{folder.name}.tmp")
+        unfinished.mkdir(parents=True, exist_ok=True)
+        fetch = ["fetch", "-q", "--depth=1", f"https://github.com/{repository}", commit]
+        for words in (["init", "-q"], fetch, ["checkout", "-qf", commit]):
+            subprocess.run(["git", *words], cwd=unfinished, check=True)
+        unfinished.rename(folder)
+    if subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=folder, text=True).strip() != commit:
+        sys.exit(f"{folder} is not at the commit {commit}. Check that out.")
+    return folder

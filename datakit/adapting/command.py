@@ -1,9 +1,7 @@
 """`adapt`: a repository and a base model in, a completion model and a report on it out."""
 
-import contextlib
 import logging
 import os
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -63,20 +61,8 @@ def _start_afresh(folder: AdaptFolder, record: AdaptRecord, stages: "Stages") ->
     if folder.has_training:
         log.info(f"Trying the new run for one step, before the model in {folder.path} is replaced.")
         folder.clear_staging()
-        with _without_messages():
-            stages.rehearse(AdaptFolder(folder.staging))
+        stages.rehearse(AdaptFolder(folder.staging))
         folder.clear_staging()
     if folder.record():
         folder.remove_training()
     folder.start(record)
-
-
-@contextlib.contextmanager
-def _without_messages() -> Iterator[None]:
-    """The real run will repeat them."""
-    earlier = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(earlier)

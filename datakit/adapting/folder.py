@@ -54,7 +54,9 @@ class AdaptFolder(Folder[AdaptRecord]):
 
     @property
     def has_training(self) -> bool:
-        return self.has_checkpoint or self.has_model
+        """Whether starting afresh would lose trained weights."""
+        weights = (file for name in (FINAL, ADAPTER) for file in Path(self.path, name).glob("*.safetensors"))
+        return self.has_checkpoint or any(weights)
 
     def check_outside(self, inputs: list[str]) -> None:
         """Starting afresh could remove an input that lies in here."""

@@ -40,7 +40,7 @@ from datakit.sources.corpus import TRAIN
 from datakit.sources.portions import VALIDATION
 from datakit.trainers import ddp
 from datakit.trainers.export import prepare_repository
-from datakit.trainers.model import skeleton
+from datakit.trainers.model import DTYPES, skeleton
 from datakit.trainers.plan import load_config
 from datakit.trainers.ranks import best_precision, device_name
 from datakit.trainers.settings import OutOfMemory, seconds, total_steps
@@ -74,6 +74,17 @@ _SHORTEST_ROW_WITH_SNIPPETS = 512  # In a shorter one hardly any fits, and picki
 _TRIAL_MASKS = 20
 
 
+@contextlib.contextmanager
+def _without_messages() -> Iterator[None]:
+    """For a trial, whose messages the real stage will repeat."""
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(earlier)
+
+
 class Stages:
     """Making one checks the model and the flags, and writes nothing."""
 
@@ -96,6 +107,9 @@ class Stages:
         batch_size = _CPU_BATCH_SIZE if on_cpu else _GPU_BATCH_SIZE
         self._train_flags: Flags = {"model": base.name, "lr": lr, "global_batch_size": batch_size} | flags.train
         self._trainer = build(ddp.Settings, self._train_flags | {"data": (flags.out,), "out": flags.out})
+
+        if on_cpu:
+            _check_weights_fit(base.name, self._parameters * DTYPES[self._trainer.precision or "fp32"].itemsize)
 
         self._eval_flags: Flags = {"seq_len": self._seq_len, "precision": self._trainer.precision} | flags.eval
         if flags.eval["tasks"] == ("cursor",):
@@ -120,10 +134,7 @@ class Stages:
             ("infill", "make and pack the examples"),
             ("train", f"{method}, {batch}, with a learning rate of {trainer.lr:g}"),
             ("", f"for {trainer.time_budget} or {length}, whichever ends first"),
-            (
-                "eval",
-                f"score the model and its base on the held-out files, for about {self._eval_flags['max_time']} at most",
-            ),
+            ("eval", f"score it and its base on the held-out files, for up to about {self._eval_flags['max_time']}"),
         ]
         log.info(aligned(plan))
         for problem in self._serving_problems:
@@ -187,6 +198,7 @@ class Stages:
         with _stage("eval"):
             return self._eval(folder, record, code)
 
+    @_without_messages()
     def rehearse(self, folder: AdaptFolder) -> None:
         """Do all that could be refused, up to the first step of training. Nothing is reported or uploaded."""
         with _stage("clean"):
@@ -226,7 +238,7 @@ class Stages:
     def _check_masks(self, folder: AdaptFolder) -> None:
         """Raises, before the training, if the held-out files have nothing to mask."""
         trial = {"samples": _TRIAL_MASKS, "context": "none", "split": (VALIDATION,)}
-        with _naming_the_table("eval"):
+        with _naming_the_table("eval"), _without_messages():
             source_masks([folder.clean], build(EvalCommand, self._eval_flags | trial), [self._base])
 
     def _train(self, folder: AdaptFolder, record: AdaptRecord) -> AdaptRecord:
@@ -291,6 +303,16 @@ class Stages:
             report, render_page(report, answers), answers, AdaptRecord(record.data, record.trained, asked)
         )
         return report
+
+
+def _check_weights_fit(model: str, size: int) -> None:
+    """On a CPU this cannot be found by trying: the system would kill the process."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > memory:
+        raise DatakitError(
+            f"{model} does not fit in memory: its weights take {size / 1e9:,.1f} GB, and this machine has "
+            f"{memory / 1e9:,.1f} GB and no GPU. Choose a smaller --model."
+        )
 
 
 def _is_finished(output: str) -> bool:

@@ -106,9 +106,7 @@ def sample_documents(
         corpus = _held_out_corpus(sources, command, run.out)
         for read in _batches(corpus.portions(run), only_validation=by_fraction):
             batch = ledger.keep(filter_documents(read, filters))
-            is_code = np.array(
-                [bool(command.source.lang) or _is_code(name) for name in batch["language"].to_pylist()], bool
-            )
+            is_code = _is_code(batch) | bool(command.source.lang)
             is_new = ~trained_on.among(batch)
             ledger.settle(documents.drop(batch, ~is_new, TRAINED_ON))
             has_trained_on_code |= bool((is_code & ~is_new).any())
@@ -128,8 +126,8 @@ def sample_documents(
     return list(chosen.values()), counts["documents"]
 
 
-def _is_code(language: str | None) -> bool:
-    return language in languages.CODE or language == "jupyter"
+def _is_code(batch: pa.RecordBatch) -> NDArray[np.bool_]:
+    return np.array([name in languages.CODE or name == "jupyter" for name in batch["language"].to_pylist()], bool)
 
 
 def _why_no_documents(dropped: dict[str, int]) -> str:

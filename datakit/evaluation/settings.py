@@ -40,7 +40,7 @@ class EvalSettings:
         None, "Prompts to answer at once, halved if memory runs out. Default: 32 on a GPU and 8 on a CPU.", low=1
     )
     precision: Literal["fp32", "bf16", "fp16"] | None = option(
-        None, "Default: fp32 on a CPU, bf16 on a GPU that supports it, and fp16 on other GPUs."
+        None, "The type of the weights, for both models. Default: fp32 on a CPU, and bf16 on a recent GPU."
     )
 
     def __post_init__(self) -> None:

@@ -228,6 +228,15 @@ def test_a_refused_overwrite_changes_nothing(copied, tmp_path, sources, flags, t
     assert contents(copied) == before
 
 
+def test_an_adapter_that_is_left_alone_is_not_replaced_unasked(copied):
+    for name in ("checkpoints", "final"):
+        shutil.rmtree(copied / name)
+    before = contents(copied / "adapter")
+    with pytest.raises(DatakitError, match="no checkpoint"):
+        datakit.adapt("my-repo", out=copied, **FIRST)
+    assert contents(copied / "adapter") == before
+
+
 def test_overwrite_removes_only_what_datakit_wrote(copied):
     own = [copied / folder / "mine.txt" for folder in (".", "final", "checkpoints", "clean", "data/train")]
     for path in own:
@@ -362,5 +371,9 @@ def test_refusals_come_before_anything_is_written(tmp_path):
         datakit.adapt("my-repo", model=MODEL, out="plain", overwrite=True)
     weightless = shutil.copytree(MODEL, tmp_path / "weightless", ignore=shutil.ignore_patterns("*.safetensors"))
     with pytest.raises(DatakitError, match="cannot be loaded"):
+        datakit.adapt("my-repo", model=weightless, out=tmp_path / "out")
+    config = json.loads((weightless / "config.json").read_text())
+    (weightless / "config.json").write_text(json.dumps(config | {"intermediate_size": 10**12}))
+    with pytest.raises(DatakitError, match="does not fit in memory: its weights take"):
         datakit.adapt("my-repo", model=weightless, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -21,7 +21,7 @@ from tests.exporting.gguf.servers import CHECKOUT, LlamaServer, Ollama
 from tests.outputs import examples
 from tests.trainers.support import train_here
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.systems]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 MISTRAL = importlib.metadata.distribution("mistral-common").locate_file("mistral_common/data/tokenizer.model.v1")
