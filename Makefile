@@ -13,7 +13,7 @@ STDLIB := import pathlib, shlex, sysconfig; top = pathlib.Path(sysconfig.get_pat
 # Without cached bytecode, each process would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-train demo-adapt test test-quick test-systems lint bench
+.PHONY: demo demo-train demo-adapt test test-quick test-systems lint bench bench-remote
 
 demo: .venv/base.stamp
 	@$(BIN)/datakit infill $(shell $(BIN)/python -c '$(STDLIB)') --lang python --out $(DEMO)/examples --overwrite >/dev/null
@@ -50,6 +50,11 @@ lint: .venv/test.stamp
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.run $(ONLY) $(if $(CORPUS),--corpus "$(CORPUS)")
 
+# litData is installed without its dependencies, since torchvision would replace the pinned torch or fail beside it.
+bench-remote: .venv/bench.stamp
+	$(INSTALL) $(BIN)/python --no-deps litdata lightning-utilities obstore tifffile
+	$(BIN)/python -m benchmarks.remote "$(PACKED)"
+
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "datakit needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
@@ -76,7 +81,7 @@ $(BIN)/uv:
 	@touch $@
 
 .venv/bench.stamp: pyproject.toml .venv/torch.stamp
-	$(INSTALL) $(BIN)/python -e ".[hub,eval,ddp]" --group bench
+	$(INSTALL) $(BIN)/python -e ".[hub,s3,eval,ddp]" --group bench
 	@touch $@
 
 .venv-tpu/tpu.stamp: pyproject.toml | $(BIN)/uv

@@ -1,12 +1,14 @@
 """The groups of `make bench` for start-up, scaling, and the paths off the main job."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
+
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from benchmarks.bench import Bench
 from benchmarks.corpora import DEEP_FILES
 from benchmarks.measuring import Measured, datakit, measure, python
 from benchmarks.rows import Rows, against, printed, shown
+from datakit.tokenization.known_configs import PRE_TOKENIZERS
 
 _ROW_GROUPS = 20_000
 _DEEPSEEK_CODER_PATTERNS = ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+")
@@ -50,23 +52,28 @@ def workers(bench: Bench) -> Rows:
 
 
 def deepseek(bench: Bench) -> Rows:
-    """codegen25's vocabulary with DeepSeek Coder's way of splitting, which is what decides the engine."""
-    spec = json.loads((bench.codegen25 / "tokenizer.json").read_bytes())
-    steps = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in _DEEPSEEK_CODER_PATTERNS
-    ]
-    steps.append({"type": "Digits", "individual_digits": True})
-    steps.append({"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False})
-    spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
-    tokenizer = bench.root / "deepseek.json"
-    tokenizer.write_text(json.dumps(spec))
-    bench.infill_packed(bench.corpora.few_rows(), "--tokenizer", tokenizer)()  # It compiles this engine's kernels.
-
+    """codegen25's vocabulary with DeepSeek's patterns, and V4's overlapping tokens. Those decide the engine."""
+    coder = [*map(_split, _DEEPSEEK_CODER_PATTERNS), pre_tokenizers.Digits(individual_digits=True)]
+    newer = list(map(_split, PRE_TOKENIZERS["DeepSeek V3"].steps))
     corpus = bench.corpora.parquet()
-    arms = (bench.peer("peers.floor", corpus, bench.codegen25), bench.infill_packed(corpus, "--tokenizer", tokenizer))
-    floor, ours = bench.medians(*arms)
-    yield "DeepSeek Coder's pattern: `infill --pack`", _times(ours, "the floor", floor)
+    for name, steps in (("DeepSeek Coder", coder), ("DeepSeek V4", newer)):
+        tokenizer = Tokenizer.from_file(str(bench.codegen25 / "tokenizer.json"))
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
+        if steps is newer:
+            tokenizer.add_tokens(["｜DSML｜"])
+            tokenizer.add_special_tokens(["<｜/table>｜"])
+        file = bench.root / "deepseek.json"
+        tokenizer.save(str(file))
+        bench.infill_packed(bench.corpora.few_rows(), "--tokenizer", file)()  # It compiles this engine's kernels.
+
+        arms = (bench.peer("peers.floor", corpus, bench.codegen25), bench.infill_packed(corpus, "--tokenizer", file))
+        floor, ours = bench.medians(*arms)
+        yield f"{name}'s pattern: `infill --pack`", _times(ours, "the floor", floor)
+
+
+def _split(pattern: str) -> pre_tokenizers.Split:
+    return pre_tokenizers.Split(Regex(pattern), "isolated")
 
 
 def syntax(bench: Bench) -> Rows:

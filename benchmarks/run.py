@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from benchmarks import groups, paths
+from benchmarks import groups, paths, stack
 from benchmarks.bench import Bench
 from benchmarks.corpora import Corpora
 
@@ -17,7 +17,7 @@ GROUPS = {
         *(groups.main, groups.large, groups.linux, groups.formats, groups.smollm2, groups.chat, groups.packing),
         *(groups.base64, groups.small, groups.where, groups.strict, groups.credentials, groups.editor),
         *(paths.serial, paths.workers, paths.deepseek, paths.syntax, paths.verify, paths.fragments),
-        *(paths.clean, paths.repositories),
+        *(paths.clean, paths.repositories, stack.stack),
     )
 }
 

@@ -1,15 +1,10 @@
 """The errors that users see, and helpers for wording them."""
 
 import logging
-import os
 import re
-import reprlib
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
-
-_NOT_IN_TEXT = re.compile("[\x00\ud800-\udfff]")
-_NOT_IN_A_PATH = re.compile("[\x00\ud800-\udc7f\udd00-\udfff]")  # The other surrogates stand for bytes in file names.
 
 
 class DatakitError(Exception):
@@ -33,31 +28,6 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if close:
         return f'Did you mean "{close[0]}"?'
     return f"Choose from: {', '.join(choices)}."
-
-
-def shown(value: object) -> str:
-    """A caller's value, short enough for a message."""
-    try:
-        return reprlib.repr(value)
-    except ValueError:  # Python refuses to spell a number with thousands of digits.
-        return "so long a number"
-
-
-def check_path(label: str, path: object) -> str:
-    """`path` as text, if it is one that a file could have."""
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str):
-        raise UsageError(f"{label} takes text or a pathlib.Path, not {shown(path)}.")
-    if _NOT_IN_A_PATH.search(text):
-        raise UsageError(f"{label} cannot hold a NUL or a lone surrogate, as {shown(text)} does.")
-    return text
-
-
-def check_text(label: str, text: str) -> str:
-    """`text`, if it can be saved as UTF-8 and passed to other programs."""
-    if _NOT_IN_TEXT.search(text):
-        raise UsageError(f"{label} cannot hold a NUL or what is not UTF-8, as {shown(text)} does.")
-    return text
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -22,7 +22,6 @@ T = TypeVar("T")
 
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _MOST_NUMBER = 2**63 - 1  # Unless a field has bounds of its own, its number fits the kernels' 64 bits.
-LARGEST_SEED = _MOST_NUMBER  # moved
 
 
 def option(

@@ -35,11 +35,10 @@ class Identity:
     inputs: dict[str, str]  # Name -> a stamp that changes when the input does.
     splits: list[str]  # The folders that the run may write shards to.
     contents: dict[str, str] = field(default_factory=dict)  # Setting -> a checksum of the file that it names.
-    defaults: None = None  # moved
     version: str | None = None  # Of datakit, set when this is saved.
 
     def save(self, out: str) -> None:
-        output_folder(out).save(replace(self, version=datakit.__version__, defaults=None))
+        output_folder(out).save(replace(self, version=datakit.__version__))
 
     def settings_difference(self, earlier: "Identity") -> str | None:
         """The first way in which this run's settings differ from an earlier one's."""

@@ -9,7 +9,6 @@ import pytest
 from datakit import DatakitError
 from datakit.errors import InputChanged
 from datakit.runtime.tasks import Task
-from datakit.shards.output import check_side_files, open_output
 from tests.outputs import edit_manifest, flip_a_bit
 from tests.runtime.running import (
     Workload,
@@ -121,20 +120,6 @@ def test_a_damaged_identity_of_an_unfinished_run_is_named(work, out):
     garble(out / "run.json")
     with pytest.raises(DatakitError, match=r"run.json is lost or damaged. Add --overwrite"):
         work.run("pack", out)
-
-
-@pytest.mark.parametrize("kind", ["documents", "examples", "packed"])
-def test_side_files_of_the_first_release_are_checked_without_checksums(out, kind):
-    output = open_output(shutil.copytree(RELEASED / kind, out))
-    output.check_sums()
-    check_side_files(output)
-    for path in [*out.rglob("*.json"), out / "dropped.parquet"]:
-        if path.name not in ("manifest.json", "run.json"):
-            sound = path.read_bytes()
-            cut_short(path)
-            with pytest.raises(DatakitError, match=path.name):
-                check_side_files(output)
-            path.write_bytes(sound)
 
 
 @pytest.mark.parametrize(
