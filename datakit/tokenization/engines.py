@@ -12,10 +12,9 @@ import pyarrow as pa
 from datakit import memory
 from datakit.arrays.copying import concatenate
 from datakit.arrays.kernels import Array, kernel
-from datakit.arrays.ragged import Ragged, RaggedBuilder, from_texts, offsets_of, to_numpy
+from datakit.arrays.ragged import Ragged, RaggedBuilder, from_texts, to_numpy
 from datakit.arrays.utf8 import starts_character
 from datakit.tokenization.tokenizer import BYTE_LETTERS, Tokenizer
-from datakit.tokenization.tokens import spell
 
 _CALL_BYTES = 2 << 20
 _CACHE_BYTES = 96 << 20
@@ -139,8 +138,7 @@ class WordCache:
             self._learn(word)
         found = from_texts(map(self._ids_of_word.__getitem__, distinct))
         ids = Ragged(found.values.view(np.uint32), found.offsets // _ID_BYTES)
-        words = to_numpy(numbered.indices)
-        return Ragged(spell(words, *ids), offsets_of(ids.lengths.take(words))[first_words])
+        return Ragged(*_spell_out(to_numpy(numbered.indices), first_words, *ids))
 
     def _learn(self, word: bytes) -> None:
         if word.removeprefix(b" ").isalpha():  # It cannot be split, and splitting is most of the reference's time.
@@ -170,6 +168,26 @@ def _cut_words(data: Array, offsets: Array, boundaries: Array) -> tuple[Array, A
     edges[count] = len(data)
     first_words[-1] = count
     return edges[: count + np.uint64(1)], first_words
+
+
+@kernel
+def _spell_out(words: Array, first_words: Array, ids: Array, id_offsets: Array) -> tuple[Array, Array]:
+    """The texts' ids and their offsets. Distinct word `n` has `ids[id_offsets[n]:id_offsets[n + 1]]`."""
+    total = 0
+    for word in words:
+        total += id_offsets[np.uint64(word + 1)] - id_offsets[np.uint64(word)]
+    values = np.empty(total, np.uint32)
+    offsets = np.zeros(len(first_words), np.int64)
+    done = np.uint64(0)
+    for text in range(len(first_words) - 1):
+        for word in words[first_words[text] : first_words[text + 1]]:
+            at = id_offsets[np.uint64(word)]
+            while at < id_offsets[np.uint64(word + 1)]:
+                values[done] = ids[np.uint64(at)]
+                done += np.uint64(1)
+                at += 1
+        offsets[text + 1] = done
+    return values, offsets
 
 
 def encode_any_length(texts: Ragged, engine: Engine, engine_after_cut: Engine) -> Ragged:

@@ -88,13 +88,13 @@ def _highest(data: Array) -> np.uint8:
 
 @kernel
 def spell(ids: Array, letters: Array, letter_offsets: Array) -> Array:
-    """What these ids stand for, end to end. Id `n` stands for `letters[letter_offsets[n]:letter_offsets[n + 1]]`."""
+    """The bytes of these ids, where id `n` has `letters[letter_offsets[n]:letter_offsets[n + 1]]`."""
     length = 0
     for number in ids:
         if number >= len(letter_offsets) - 1:
             raise IndexError("an id is not in the vocabulary")
         length += letter_offsets[np.uint64(number + 1)] - letter_offsets[np.uint64(number)]
-    text = np.empty(length, letters.dtype)
+    text = np.empty(length, np.uint8)
     done = np.uint64(0)
     for number in ids:
         at = letter_offsets[np.uint64(number)]
