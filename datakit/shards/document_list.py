@@ -20,7 +20,7 @@ from datakit.arrays.ragged import Ragged, from_column, from_texts, to_arrow, to_
 from datakit.errors import DatakitError
 from datakit.shards.files import ParquetWriter
 from datakit.shards.output import DOCUMENTS, MAKE_AGAIN, MANIFEST, check_checksum, open_output
-from datakit.storage.checksums import Checksum
+from datakit.storage import Checksum
 
 _LABELS = ("repository", "path", "commit", "license", "language")  # Taken from the document as they are.
 SCHEMA = pa.schema(

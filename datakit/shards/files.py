@@ -14,7 +14,7 @@ from datakit.shards import row_index
 from datakit.shards.examples import id_dtype, shard_schema
 from datakit.shards.manifest import Shard, TokenManifest
 from datakit.shards.output import MAKE_AGAIN, MANIFEST, WORK, check_checksum
-from datakit.storage.checksums import Checksum
+from datakit.storage import Checksum
 
 _ROW_GROUP_BYTES = 8 << 20
 
