@@ -16,7 +16,7 @@ from tests import outputs
 from tests.outputs import jsonl
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # In an order in which each finds what it needs. The recipes, clusters and trainers have tests of their own.
 RUN = [
     "quickstart",
