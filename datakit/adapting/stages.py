@@ -107,6 +107,7 @@ class Stages:
         batch_size = _CPU_BATCH_SIZE if on_cpu else _GPU_BATCH_SIZE
         self._train_flags: Flags = {"model": base.name, "lr": lr, "global_batch_size": batch_size} | flags.train
         self._trainer = build(ddp.Settings, self._train_flags | {"data": (flags.out,), "out": flags.out})
+        self._training_seconds = seconds(flags.train["time_budget"])
 
         if on_cpu:
             _check_weights_fit(base.name, self._parameters * DTYPES[self._trainer.precision or "fp32"].itemsize)
@@ -161,8 +162,8 @@ class Stages:
     def check_time(self) -> None:
         """Say now if the time that is allowed is too short to learn, or to tell whether the model has learned."""
         for_steps = self._seconds_for_step * min(self._trainer.steps or _FEWEST_STEPS, _FEWEST_STEPS)
-        if seconds(self._trainer.time_budget) < for_steps:
-            steps = int(seconds(self._trainer.time_budget) / self._seconds_for_step)
+        if self._training_seconds < for_steps:
+            steps = int(self._training_seconds / self._seconds_for_step)
             log.warning(
                 f"--max-time {self._trainer.time_budget} is too short to learn much: it allows at most "
                 f"{counted(steps, 'step')} on this device. Allow {duration(for_steps)} or more."
@@ -258,7 +259,7 @@ class Stages:
         """Validate and save a few times within the steps that the time allows, and keep the best of those models."""
         trainer = self._trainer
         data = open_tokens(folder.data)
-        steps_in_time = seconds(trainer.time_budget) / self._seconds_for_step
+        steps_in_time = self._training_seconds / self._seconds_for_step
         every = math.ceil(min(total_steps(trainer, epoch_rows(data, TRAIN)), steps_in_time) / _VALIDATIONS)
         flags: Flags = {"micro_batch_size": trainer.global_batch_size, "save_every": min(every, _MOST_STEPS_UNSAVED)}
         if VALIDATION in data.splits and trainer.eval_split != "none":
