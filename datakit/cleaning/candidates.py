@@ -6,8 +6,8 @@ The documents of one key are a *bucket*.
 2. `group` takes a few slices of every file, and notes in a hash table which keys come twice. It reads them again, and
    writes an entry for each member of a bucket. So it holds only distinct keys, however many documents share one.
 3. `gather` collects a portion's candidates, with all that is needed to compare them without their text.
-4. Candidates that no chain of buckets connects can be compared apart, to the same result. `divide` finds the connected
-   *components* with a union-find, and fills *parts* with them. A component that is too large for a part has its own.
+4. Candidates that no chain of buckets connects need not be compared. `divide` finds the connected *components* with
+   a union-find, and fills *parts* with them, one for each task. A very large component gets a part of its own.
 """
 
 import itertools
@@ -30,9 +30,9 @@ MEMBER = np.dtype([("key", "<i8"), ("first", "<i8"), ("row", "<u4")])
 _ENTRY = np.dtype([("key", "<i8"), ("row", "<u4")])
 _SLICE_BITS = 10
 SLICES = 1 << _SLICE_BITS
-_KEYS_A_TASK = 1 << 20  # Until each slice has a task of its own.
+_KEYS_PER_TASK = 1 << 20  # A task gets more only when there is already one task for each slice.
 _SPARE_SLOTS = 1024
-_SLOTS_A_KEY = 1.5
+_SLOTS_PER_KEY = 1.5
 
 _KEY = 0  # The columns of the hash table.
 _FIRST = 1  # The first document's number + 1. It is negated when a second document comes.
@@ -52,7 +52,7 @@ class Grouped(msgspec.Struct):
 
 
 def sliced(keys: Array) -> tuple[bytes, list[int]]:
-    """The first sections of a portion's file, and their sizes. `keys` is uint64, with a row for each document."""
+    """The keys sorted into slices, and each slice's size in bytes. `keys` has a row of uint64 for each document."""
     slices = (keys.reshape(-1) >> np.uint64(64 - _SLICE_BITS)).astype(np.uint16)
     order = np.argsort(slices, kind="stable")
     entries = np.empty(len(order), _ENTRY)
@@ -63,14 +63,17 @@ def sliced(keys: Array) -> tuple[bytes, list[int]]:
 
 def shares(keys: int) -> list[range]:
     """The slices of each task, given how many keys there are."""
-    count = min(keys // _KEYS_A_TASK + 1, SLICES)
+    count = min(keys // _KEYS_PER_TASK + 1, SLICES)
     return list(itertools.starmap(range, itertools.pairwise(SLICES * i // count for i in range(count + 1))))
 
 
 def group(
     folder: str, name: str, key_files: Sequence[SectionFile], firsts: Sequence[int], share: range, keys: int
 ) -> Grouped:
-    """File i's rows are numbered from `firsts[i]`. `keys` is how many there are in all the files."""
+    """Write the members of every bucket in some slices.
+
+    File i's rows are numbered from `firsts[i]`. `keys` is how many there are in all the files.
+    """
 
     def read() -> Iterator[tuple[Array, Array, int]]:
         for section, first in zip(read_each(folder, key_files, share.start, share.stop), firsts, strict=False):
@@ -98,7 +101,7 @@ def group(
 
 def table_size(keys: int) -> int:
     """The rows of a hash table for so many keys: a power of two."""
-    return 1 << int(_SLOTS_A_KEY * keys + _SPARE_SLOTS).bit_length()
+    return 1 << int(_SLOTS_PER_KEY * keys + _SPARE_SLOTS).bit_length()
 
 
 @kernel
@@ -135,7 +138,7 @@ def _bucket_firsts(table: Array, keys: Array) -> Array:
 
 
 class CandidateSizes(msgspec.Struct):
-    """What some candidates take in a judge's arrays."""
+    """How large the arrays of `verdicts.Judge` must be to hold some candidates."""
 
     candidates: int = 0
     name_bytes: int = 0
@@ -150,7 +153,7 @@ class CandidateSizes(msgspec.Struct):
 
 
 def signed_schema(width: int) -> pa.Schema:
-    """Of each document that passed the screen. `width` is the length of a signature."""
+    """One row for each document that `screening` kept. `width` is the length of a signature."""
     return pa.schema(
         [
             ("source", pa.large_string()),
@@ -163,8 +166,8 @@ def signed_schema(width: int) -> pa.Schema:
 def candidate_schema(width: int) -> pa.Schema:
     more = [
         ("number", pa.int64()),  # In the whole corpus.
-        ("keys", pa.large_list(pa.int64())),  # Those that it shares.
-        ("buckets", pa.int64()),  # Of how many it is the first member.
+        ("keys", pa.large_list(pa.int64())),  # The keys that it shares with other documents.
+        ("buckets", pa.int64()),  # The number of buckets whose first member it is.
     ]
     return pa.schema([*signed_schema(width), *more])
 

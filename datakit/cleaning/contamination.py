@@ -1,4 +1,4 @@
-"""Which documents contain a prompt or a solution of a benchmark, white space aside.
+"""Which documents contain a prompt or a solution of a benchmark, ignoring white space.
 
 Wherever a string lies in a text, one of 8 neighboring windows of its bytes starts at a multiple of 8. So:
 
@@ -82,7 +82,7 @@ def read_strings(paths: Sequence[str], columns: Sequence[str]) -> dict[str, str]
     for path, records in tables.items():
         for text, place in _long_strings(path, records, columns):
             strings.setdefault("".join(text.split()), place)
-            strings.setdefault("".join(scrub_text(text).split()), place)  # As a document holds it by now.
+            strings.setdefault("".join(scrub_text(text).split()), place)  # Documents have lost their credentials.
     return {text: place for text, place in strings.items() if len(text) >= SHORTEST}
 
 

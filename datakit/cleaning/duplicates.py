@@ -1,14 +1,14 @@
-"""The stages that find duplicates. Each task holds only a small share of the corpus.
+"""The stages that find duplicates. Each task holds only a small part of the corpus.
 
 1. `sign` reads each portion, and writes each document's signature and keys.
 2. `group` finds the documents that share a key: the candidates (see candidates).
-3. `divide` puts the candidates into parts that can be judged apart.
+3. `divide` puts the candidates into parts that can be compared independently.
 4. `route` sorts each portion's candidates by their parts.
 5. `judge` decides which of a part's candidates stay (see verdicts), and writes that down.
 
 Where all the candidates fit one part, 3 and 4 are left out.
 
-The documents that passed the screen are numbered in the order of the portions. Portion i starts at `firsts[i]`.
+The documents that `screening` kept are numbered in the order of the portions. Portion i starts at `firsts[i]`.
 """
 
 import itertools
@@ -33,9 +33,9 @@ from datakit.runtime.run import Run
 from datakit.runtime.tasks import Task
 from datakit.sources.corpus import TRAIN, SourcePortion
 
-PART_SIZE = 1 << 18  # Candidates. A larger component is judged on arrays in temporary files.
+PART_SIZE = 1 << 18  # The most candidates that one task compares in memory. More go to temporary files.
 
-# Of two duplicates, the one whose split has the lower rank stays.
+# If a document is in two splits, the copy with the lower rank is kept. So `train` loses its copy.
 _SPLIT_RANKS = {"test": 0, TRAIN: 2}
 _OTHER_SPLITS_RANK = 1
 
@@ -43,7 +43,7 @@ _OTHER_SPLITS_RANK = 1
 class Signed(msgspec.Struct):
     file: SectionFile  # A section for each slice of its keys, then one of its documents.
     rows: int
-    ranks: list[int]  # Those that its documents have.
+    ranks: list[int]  # The ranks of its documents' splits, each once.
     checksum: str
 
 
@@ -55,7 +55,7 @@ class Routed(msgspec.Struct):
 def find_duplicates(
     run: Run, portions: Sequence[SourcePortion], screen: Screen, settings: DeduplicationSettings
 ) -> Sequence[Verdicts | None]:
-    """Each portion's verdicts, or None for each if duplicates are not sought."""
+    """Where each portion's duplicates are listed. With --dedup none, that is None."""
     if settings.dedup == "none" or not portions:
         return [None] * len(portions)
     folder = run.scratch("duplicates")
@@ -126,7 +126,7 @@ def _group(run: Run, folder: str, signed: list[Signed], firsts: list[int], keys_
 
 
 def _judge(run: Run, tasks: "_JudgingTasks", signed: list[Signed], members: int) -> list[SectionFile]:
-    """The files of verdicts."""
+    """Compare the candidates, in one task if they fit, and return the files that list the duplicates."""
     signed_files = [result.file for result in signed]
     member_bytes = members * candidates.MEMBER.itemsize + 1
     if min(members, tasks.firsts[-1]) <= PART_SIZE:

@@ -27,7 +27,8 @@ class Screen:
     def apply(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, Array]:
         """The batch with its reasons and placeholders, and the number of e-mail addresses replaced in each document.
 
-        The addresses go first, since a filter's detail quotes the text. A benchmark's strings still have theirs.
+        The filters run after the addresses are replaced, since their details quote the text. Benchmarks are compared
+        with the original text.
         """
         original_texts = self._texts(batch)
         emails = np.zeros(len(batch), np.int64)
@@ -44,7 +45,7 @@ class Screen:
         return from_column(batch["content"])
 
     def compared_texts(self, batch: pa.RecordBatch) -> tuple[Ragged, Ragged]:
-        """What is compared to find exact duplicates, and what to find near ones."""
+        """The texts that are compared to find exact duplicates, and those to find near ones."""
         if not self.chat:
             texts = from_column(batch["content"])
             return texts, texts

@@ -1,4 +1,4 @@
-"""The settings of `datakit clean`, beside the filters'."""
+"""The settings of `datakit clean`, apart from those of the filters."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +12,7 @@ class DeduplicationSettings:
     dedup: Literal["none", "exact", "near"] = option(
         "near", "exact drops copies, ignoring white space. near also drops similar documents."
     )
-    ngram: int = option(5, "Similarity is measured over runs of this many words.", low=1, high=1024)
+    ngram: int = option(5, "Similarity is measured over n-grams of this many words.", low=1, high=1024)
     permutations: int = option(256, "The length of a MinHash signature.", low=16, high=4096)
     threshold: float = option(0.7, "The Jaccard similarity from which a document is a near duplicate.", low=0.1, high=1)
 

@@ -1,4 +1,4 @@
-"""What stands for a document while duplicates are sought: a digest, a MinHash signature, and keys to meet others by.
+"""Each document's digest, its MinHash signature, and the keys by which similar documents are found.
 
 1. Each word is hashed. A word is a run of letters, digits, underscores and characters outside ASCII. In a script
    without spaces, each character starts one.
@@ -36,7 +36,7 @@ _SHINGLE_SHIFT = np.uint64(29)
 
 # The scripts that are written without spaces between words. First, ideographs and syllables with their punctuation.
 _SYLLABIC = (
-    range(0x1200, 0x13A0),  # Ethiopic, which parts its words by a sign of its own.
+    range(0x1200, 0x13A0),  # Ethiopic, which separates its words with a sign of its own.
     range(0x2E80, 0x2FE0),  # Radicals
     range(0x3000, 0xA4D0),  # Chinese, Japanese, Bopomofo and Yi
     range(0xF900, 0xFB00),  # Compatibility ideographs

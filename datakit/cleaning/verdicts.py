@@ -1,12 +1,10 @@
-"""Which candidates are duplicates. Each is compared with those before it, so similarity is never chained.
+"""Decides which candidates are duplicates. A document is dropped only for a similar one that is kept, its *keeper*.
 
-1. Of the candidates with one digest, the first is the *original*. The others share its fate.
-2. An original meets the latest originals in its buckets.
-3. It is dropped for the kept one that it is most like, if they reach the threshold.
-4. Otherwise it is dropped if it is *close* to a dropped one, and *nearly* like the one that was kept for that. Without
-   this, a copy would stay whenever its original was dropped narrowly.
-
-Close means threshold + 0.1, and nearly means threshold - 0.1.
+1. An exact copy of an earlier candidate gets that candidate's keeper.
+2. Any other candidate is compared with the latest candidates that share a key with it.
+3. If its similarity to a kept one reaches the threshold, it is dropped, and the most similar one is its keeper.
+4. It is also dropped if its similarity to a dropped one is 0.1 above the threshold, and that to this one's keeper is at
+   most 0.1 below. Otherwise a slightly changed copy of a dropped document would often be kept.
 
 The verdicts are found in the first reading of the sources, and applied in the second.
 """
@@ -32,14 +30,14 @@ NEAR = "near_duplicate"
 
 SCHEMA = pa.schema(
     [
-        ("row", pa.int64()),  # Among the portion's documents that passed the screen.
+        ("row", pa.int64()),  # Among the portion's documents that `screening` kept.
         ("exact", pa.uint8()),  # 1 for an exact copy of the kept document, else 0.
         ("duplicate_of", pa.large_string()),  # The kept document's source.
     ]
 )
 
-# A license header can put thousands of unrelated documents in one bucket. A candidate meets only so many of the latest
-# kept ones, and of the dropped ones, which keeps the time linear. True duplicates also meet in other buckets.
+# A license header can put thousands of unrelated documents in one bucket. A candidate is compared with only so many
+# of the latest kept ones, and as many dropped ones, so the time stays linear. True duplicates share other buckets too.
 _REACH = 128
 _MARGIN = 0.1
 _ROUNDING = 1e-9
@@ -57,7 +55,7 @@ _NOBODY = -1
 class Duplicates(NamedTuple):
     numbers: Array
     is_exact: Array  # Whether each is an exact copy of the document that is kept for it.
-    keepers: Ragged  # The names of those.
+    keepers: Ragged  # The source of the document that is kept for each.
 
 
 class Judge:
@@ -132,7 +130,7 @@ def _judge(
 ) -> int:
     """Set `keepers` of the candidates from `first` on, link them into their buckets, and return the count of links.
 
-    The last three arguments say how many bytes of two signatures must agree.
+    `threshold`, `close` and `nearly` are numbers of signature bytes that must agree: at the threshold, above and below.
     """
     for i in range(len(key_offsets) - 1):
         candidate = first + i
@@ -217,7 +215,7 @@ def _agreeing(signatures: Array, first: int, second: int) -> int:
 
 
 class InputChecksum:
-    """A checksum of a portion's screened documents, to prove that its second reading is like its first."""
+    """A checksum of a portion's screened documents, to notice a source that changes between the two readings."""
 
     def __init__(self) -> None:
         # One hash for each array, so that it does not matter where batches end.
@@ -288,5 +286,5 @@ class DuplicateMarker:
         if self._checksum.hexdigest() != self._expected_checksum:
             raise NothingToKeep(
                 f"The sources changed during the run (in task {task_name}). "
-                "Once they are at rest, run the command again."
+                "Run the command again when nothing writes to them."
             )

@@ -1,4 +1,4 @@
-"""The last stages of `clean`: `write` reads each portion again and writes what is kept, and `list` lists the rest."""
+"""The last stages of `clean`: `write` reads each portion again and writes what is kept, and `list` what is dropped."""
 
 import contextlib
 from collections import Counter

@@ -1,6 +1,6 @@
 """Literal passwords and keys that are known by the name beside them, in code, configuration and prose.
 
-One pattern reads a name, a separator and a value. Adding a syntax is adding a separator. `values` then judges the pair.
+One pattern reads a name, a separator and a value. `values` then decides whether the value is a secret.
 """
 
 import re
@@ -75,7 +75,7 @@ def _find(text: str, syntax: Syntax) -> Iterator[Found]:
 
 
 def _pairs(text: str) -> Iterator[re.Match[str]]:
-    """A value can hold the next name, as in `password=${PASSWORD:-x}`. A long one is passed over, to stay linear."""
+    """Overlapping matches, as in `password=${PASSWORD:-x}`. Long values are skipped, so the time stays linear."""
     position = 0
     while pair := regex(_PAIR).search(text, position):
         yield pair

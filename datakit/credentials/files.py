@@ -19,7 +19,7 @@ _CREDENTIAL_FILES = (
         rf"\.aws/credentials|\.gem/credentials|\.cargo/credentials(?:\.toml)?|\.terraform\.d/credentials{PART}*",
         r"\.s3cfg|\.passwd-s3fs|\.boto|\.dockercfg|\.docker/config\.json|\.kube/config|etc/g?shadow-?",
         r"\.vault-token|\.?vault[_-]pass(?:word)?(?:\.txt)?|master\.key|\.?huggingface/(?:stored_)?tokens?",
-        rf"passwords\.txt|(?:{PART}*_)?(?:accesskeys|credentials|rootkey)\.csv|sitemanager\.xml|recentservers\.xml",
+        r"passwords\.txt|rootkey\.csv|sitemanager\.xml|recentservers\.xml",
         r"id_(?:rsa|dsa|ecdsa|ed25519)(?:_sk)?",
     ),
     extensions("env", "ppk", r"tfstate(?:\.backup)?"),
@@ -33,7 +33,8 @@ _TEMPLATES = (
 # These often hold only settings, so they are dropped only if a credential is found in them.
 _LIKELY_FILES = (
     files(
-        rf"\.?(?:{PART}*[._-])?(?:secrets?|credentials?|creds)(?:\.(?:json|ya?ml|toml|ini|cfg|conf|properties|txt))?",
+        rf"\.?(?:{PART}*[._-])?(?:secrets?|credentials?|creds|accesskeys)"
+        r"(?:\.(?:json|ya?ml|toml|ini|cfg|conf|properties|txt|csv))?",
         rf"client_secret{PART}*\.json|tokens?\.(?:json|txt)|auth\.json|kubeconfig{PART}*",
         r"\.npmrc|\.yarnrc(?:\.yml)?|\.my\.cnf|\.terraformrc|\.databrickscfg|rclone\.conf",
     ),
@@ -67,8 +68,9 @@ def named_for_credentials(paths: PathIndex) -> dict[int, str]:
     }
 
 
-def likely_to_hold_credentials(paths: PathIndex) -> set[int]:
-    return set(paths.matching(*_LIKELY_FILES))
+def is_likely_to_hold_credentials(path: pa.Array) -> bool:
+    """`path` is a column of one row."""
+    return bool(PathIndex(path).matching(*_LIKELY_FILES))
 
 
 def holding_one_value(paths: pa.Array, texts: Ragged) -> dict[int, str]:
@@ -90,7 +92,7 @@ def is_key_file(data: bytes, found: Sequence[Found]) -> bool:
 
 
 def without_test_fixtures(data: bytes, found: list[Found]) -> list[Found]:
-    """A test makes up passwords such as `test123`, and often depends on them. Strong ones may be real."""
+    """In test code, keep weak passwords such as `test123`: they are made up, and the tests depend on them."""
     weak = {each for each in found if each.kind == PASSWORD and not is_strong(data[each.start : each.stop].decode())}
     if weak and regex(_TEST_CODE).search(data.decode("latin-1")):
         return [each for each in found if each not in weak]

@@ -60,7 +60,7 @@ _TABLES = (
     # CSV, Markdown, and SQL's INSERT
     _TableSyntax(
         rf'{_COLUMN}"?(?:[,;\t]\S|\r?\n[\w"][^\n]*[,;\t])',
-        r'\A([\w "-]{0,30}+(?:[,;\t][\w "-]{0,30}+)++)\r?\n((?s:.*))',
+        r'\A(?:\xef\xbb\xbf)?([\w "-]{0,30}+(?:[,;\t][\w "-]{0,30}+)++)\r?\n((?s:.*))',
     ),
     _TableSyntax(rf"{_COLUMN} *\|[^|]", r"(?m)^(\|.*)\n\|[ :|-]++\r?\n((?:\|.*\n?)*+)"),
     _TableSyntax(

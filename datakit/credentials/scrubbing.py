@@ -71,12 +71,13 @@ def _syntax(batch: pa.RecordBatch, row: int) -> Syntax:
 
 def _credential_files(batch: pa.RecordBatch, found: dict[int, list[Found]]) -> dict[int, str]:
     """The rows to drop, each with its detail."""
-    paths = PathIndex(batch["path"])
-    details = files.holding_one_value(batch["path"], from_column(batch["content"])) | files.named_for_credentials(paths)
-    likely = files.likely_to_hold_credentials(paths) if found else set()
+    paths = batch["path"]
+    details = files.holding_one_value(paths, from_column(batch["content"]))
+    details |= files.named_for_credentials(PathIndex(paths))
     for row, own in found.items():
         data = batch["content"][row].as_buffer().to_pybytes()
-        if row in likely or (batch["path"][row].is_valid and files.is_key_file(data, own)):
+        is_likely = files.is_likely_to_hold_credentials(paths[row : row + 1])
+        if is_likely or (paths[row].is_valid and files.is_key_file(data, own)):
             kind = own[0].kind.lower().replace("_", " ")
             line = data.count(b"\n", 0, own[0].start) + 1
             details[row] = f"Holds {counted(len(own), 'credential')}, starting with a {kind} in line {line}."

@@ -69,7 +69,7 @@ class Search:
 
 
 def _compiled(hints: list[bytes], ids: list[int]) -> hyperscan.Database:
-    """Compiling takes 0.15 s, so the result is kept beside numba's. Hyperscan checks its version, processor and CRC."""
+    """Compiling is slow, so the result is cached in __pycache__. Hyperscan refuses a cache that it cannot use."""
     cached = Path(__file__).parent / "__pycache__" / f"hints-{xxhash.xxh3_64_hexdigest(repr((hints, ids)).encode())}"
     try:
         database = hyperscan.loadb(cached.read_bytes(), hyperscan.HS_MODE_BLOCK)

@@ -1,4 +1,4 @@
-"""Which documents the filters drop, and why. Adding a filter is adding a row to FILTERS.
+"""Which documents the filters drop, and why. Each filter is a row of FILTERS.
 
 The ideas are those of GitHub Linguist, StarCoder2 and OpenCoder. Each threshold of `strict` was set by reading what it
 drops from Prometheus, Redis, Apache Thrift, Django REST framework and the JDK. Two of their rules are left out, since

@@ -147,7 +147,7 @@ def test_judging_in_parts_gives_the_same_bytes(clean, monkeypatch, tmp_path):
     whole = snapshot(clean(texts, **settings))
 
     monkeypatch.setattr("datakit.cleaning.duplicates.PART_SIZE", 20)
-    monkeypatch.setattr("datakit.cleaning.candidates._KEYS_A_TASK", 4000)
+    monkeypatch.setattr("datakit.cleaning.candidates._KEYS_PER_TASK", 4000)
     monkeypatch.setattr("datakit.cleaning.candidates._MOST_DOCUMENTS_IN_MEMORY", 0)
     stages = {}
     stage = Run.stage

@@ -27,7 +27,7 @@ def outcome(path, text):
         *((path, "A=b\n") for path in (".env", "api/.env.production", "docker/prod.env", "vendor\\.ENV", ".envrc")),
         *((path, "a:b\n") for path in ("home/.aws/credentials", ".pgpass", ".netrc", "id_ed25519", "a.tfstate")),
         *((path, noise(24) + "\n") for path in ("api_key.txt", "secrets/db_password", "production.key", "token")),
-        ("ann_accessKeys.csv", "a,b\n"),
+        ("ann_accessKeys.csv", f"\ufeffAccess key ID,Secret access key\r\n{noise(20)},{noise(40)}\r\n"),
         ("deploy", "\ufeff" + PEM),
         ("tls/server.pem", "subject=shop\n" + PEM),
         ("shop-4711.json", json.dumps({"type": "service_account", "private_key": PEM}, indent=2)),
