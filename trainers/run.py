@@ -280,7 +280,7 @@ class Run:
         """Returns this rank's tokens, trained tokens and FLOPs in the next step."""
         self._batch = next(self._batches)
         flops = self._flops.count(self._batch) if self._flops else 0.0
-        return [np.count_nonzero(self._batch["segment_ids"]), trained_tokens(self._batch), flops]
+        return [int(np.count_nonzero(self._batch["segment_ids"])), trained_tokens(self._batch), flops]
 
     def log(self, summed_loss: Any, grad_norm: Any) -> None:
         """End a step, with the summed loss of this rank's rows, and the gradient's norm before clipping."""

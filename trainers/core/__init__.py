@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.trainers import checkpoint as checkpoints

@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.trainers.plan import find_file

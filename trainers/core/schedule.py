@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.trainers.settings import total_steps

@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.trainers.weights import open_as_model

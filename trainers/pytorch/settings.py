@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.trainers.ddp import Settings as DdpSettings
