@@ -238,7 +238,7 @@ def test_a_mix_with_an_unpacked_source_is_refused(tiny, tmp_path):
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_keep_best_gives_the_model_with_the_lowest_validation_loss(tiny, tmp_path, monkeypatch, lora_rank):
-    monkeypatch.setattr("datakit.trainers.run.learning_rate", lambda _, step, *__: 0.01 if step < 3 else 100.0)
+    monkeypatch.setattr("datakit.trainers.run.learning_rate", lambda _, step, *__: 0.01 if step < 3 else -0.02)
     settings = tiny | {"out": tmp_path, "keep_best": True, "eval_every": 1, "keep_last": 1, "lora_rank": lora_rank}
     train_here(**settings, steps=3)
     losses = column(train_here(**settings, steps=5), "eval_loss")
