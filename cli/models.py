@@ -16,8 +16,6 @@ from datakit.errors import UsageError
 from datakit.evaluation.settings import EvalCommand
 from datakit.flags import AsJson, Sources, add_trainer, given, new_app, with_settings
 
-_TRAINERS = ("ddp", "zero", "trainium", "tpu")
-
 
 def trainer_commands() -> typer.Typer:
     """`datakit train NAME` is the same as `python -m datakit.trainers.NAME`."""
@@ -26,10 +24,8 @@ def trainer_commands() -> typer.Typer:
         epilog="Example: datakit train ddp --data datakit-out/packed --model HuggingFaceTB/SmolLM2-135M --out run",
         no_args_is_help=True,
     )
-    for name in _TRAINERS:
+    for name in trainers.TRAINERS:
         script = import_module(f"datakit.trainers.{name}")
-        if hasattr(script, "__path__"):  # moved
-            script = import_module(f"{script.__name__}.__main__")
         add_trainer(app, name, script.Settings, functools.partial(trainers.train, name), script.__doc__)
     return app
 

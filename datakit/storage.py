@@ -424,6 +424,3 @@ def _record(path: str, contents: Contents) -> None:
     created = _deferring.get()
     if created:
         created.contents[path] = contents
-
-
-__import__("sys").modules["datakit.storage.checksums"] = __import__("sys").modules[__name__]  # moved

@@ -26,6 +26,8 @@ def test_help_imports_no_heavy_library():
 def test_the_public_names_are_these_and_none_imports_a_training_stack():
     functions = ["adapt", "clean", "collate", "export", "infill", "infill_prompt", "pack", "tokenize", "verify"]
     assert datakit.__all__ == ["DatakitError", "Loader", "PackedDataset", *functions]
-    loaded = loaded_by("import datakit; [getattr(datakit, name) for name in datakit.__all__ if name != 'PackedDataset']")
+    loaded = loaded_by(
+        "import datakit; [getattr(datakit, name) for name in datakit.__all__ if name != 'PackedDataset']"
+    )
     assert "numba" in loaded
     assert not loaded & {"torch", "jax", "transformers", "datasets"}

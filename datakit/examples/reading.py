@@ -87,9 +87,6 @@ class OriginalDocument(msgspec.Struct, gc=False):
     path: str
 
 
-SourceDocument = OriginalDocument  # moved
-
-
 class Mismatch(Exception):
     """How a document's examples differ from it, where a reader can say more than that they do."""
 

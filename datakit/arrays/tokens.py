@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.tokenization.tokens import Tokens

@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.commands.pipeline import ExampleTasks

@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-

@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.examples.editor.cursors import choose_cursors

@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.inspecting.rows import speller

@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.inspecting.summary import log_warnings

@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.packing.inputs import joined_tokenizer

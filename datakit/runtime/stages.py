@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from datakit.runtime.run import Run

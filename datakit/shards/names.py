@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.shards.output import MANIFEST, DROPPED, DOCUMENTS, TOKENIZER, TOKENIZER_FILES, SAVED_TOKENIZER_FILES, WORK, EXPORT_RECORD, RESERVED

@@ -1,3 +1,0 @@
-"""Moved."""
-# ruff: noqa
-from datakit.shards.files import RowShape, read_rows

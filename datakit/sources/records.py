@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from datakit.sources.corpus import iter_records

@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from datakit.tokenization.cache import hub_files

@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from datakit.tokenization.engines import Reference
