@@ -59,8 +59,9 @@ class _Place(NamedTuple):
 def _call(names: str, position: int, kind: str = PASSWORD) -> _Place:
     """Functions that take a credential as the argument at this position, counted from 0."""
     pattern = rf"(?:{names})\(\s*(?:{_ANY_ARGUMENT}){{{position}}}{_BYTES}{_STRING}\s*[.,)]"
+    before_quote = "[^)]*" if position else "[^),]*"
     is_credential = _is_password if position > 1 else _is_unusual  # After an address and a user, a plain word is one.
-    return _Place(rf"(?:{names})\([^)]*[\"']", pattern, is_credential, kind)
+    return _Place(rf"(?:{names})\({before_quote}[\"']", pattern, is_credential, kind)
 
 
 _URL_HINT = r":\\*/\\*/[^\s/]*"
@@ -138,7 +139,7 @@ _PLACES = (
     _Place(r"SECURITY_CREDENTIALS,", rf"SECURITY_CREDENTIALS,\s*{_STRING}", _is_password),
     # The 12 to 24 words from which a cryptocurrency wallet's keys are made.
     _Place(
-        r"(?i:mnemonic|seed_?phrase)\W+[a-z]+ [a-z]+ [a-z]+ ",
+        r"(?i:mnemonic|seed_?phrase)[\"'\\]* ?[=:] ?[\"'\\]*[a-z]+ [a-z]+ ",
         r"""(?i:mnemonic|seed_?phrase)["']? ?[=:] ?["']?((?:[a-z]{3,8} ){11,23}[a-z]{3,8})(?![\w ])""",
         _is_password,
     ),

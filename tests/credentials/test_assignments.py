@@ -223,6 +223,10 @@ def test_a_column_of_passwords(path, header, row):
     assert scrubbed(text, path) == (header + row.replace("§", "<PASSWORD>") * len(PASSWORDS), len(PASSWORDS))
 
 
+def test_the_words_of_a_wallet():
+    check("a.js", 'const mnemonic = "§";', [" ".join(["cactus", "eagle", "harbor", "napkin"] * 3)], "PASSWORD")
+
+
 def test_a_setting_on_its_own_line_may_hold_any_symbol():
     check("a.properties", "db.password=§\ndb.user=shop", ["k9;X&q<2,zR>7)w]"], "PASSWORD")
 
