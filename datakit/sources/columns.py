@@ -43,7 +43,7 @@ _MOST_LISTED = 30
 _FEWEST_SAMPLED = 8  # Records, for the columns of a table that has no schema.
 _MOST_SAMPLED = 1000
 _MOST_SEARCHED = 20_000  # Records, for a column that a flag names.
-_SAMPLED_FOR_KEYS = 100  # Records, to see whether their keys vary by row.
+_SAMPLED_FOR_KEYS = 100  # Records, or the files in one, to see which keys they have.
 _MOST_SIDE_COLUMNS = 2000
 _MOST_FIELDS = 500  # A side column with more nested fields, or deeper ones, is kept as JSON text.
 _DEEPEST = 24
@@ -182,14 +182,24 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _first_records(input: Input, settings: SourceSettings, count: int) -> Iterator[dict[str, Any]]:
-    """Damage is left for the scan to report. A record that is too large ends the look, if it has seen any other."""
+    """Damage is left for the scan to report. A record that is too large ends the look, if it has seen any other.
+
+    Repositories with no files do not count, since they do not show what fields a file has.
+    """
     has_keys = False
     with contextlib.suppress(Damaged):
-        for _, _, record in itertools.islice(reader_of(input).records(input, settings), count):
+        for _, _, record in reader_of(input).records(input, settings):
             if has_keys and isinstance(record, BadDocument) and record.reason == TOO_LARGE:
                 return
             has_keys = has_keys or isinstance(record, dict)
             yield record if isinstance(record, dict) else {}
+            count -= not _is_empty_repository(record, settings)
+            if not count:
+                return
+
+
+def _is_empty_repository(record: Any, settings: SourceSettings) -> bool:
+    return isinstance(record, dict) and record.get("files", "") in (None, []) and not find(record, settings)
 
 
 def of_input(input: Input, settings: SourceSettings) -> ColumnRoles:
@@ -198,17 +208,22 @@ def of_input(input: Input, settings: SourceSettings) -> ColumnRoles:
         return of_schema(input, reader_of(input).schema(input), settings)
     names: dict[str, None] = {}
     lists: dict[str, list[str]] = {}
+    is_all_empty = True
     with collecting_notes():
         for count, record in enumerate(_first_records(input, settings, _MOST_SAMPLED), 1):
             names |= dict.fromkeys(record)
+            is_all_empty = is_all_empty and _is_empty_repository(record, settings)
             for name, value in record.items():
-                if is_list(value) and len(value) and isinstance(value[0], dict):
-                    fields = (field for item in itertools.islice(value, _FEWEST_SAMPLED) for field in _keys(item))
+                items = itertools.islice(value, _SAMPLED_FOR_KEYS) if is_list(value) else ()
+                fields = [field for item in items for field in _keys(item)]
+                if fields:
                     lists[name] = list(dict.fromkeys([*lists.get(name, ()), *fields]))
             has_files = lists and _find_files(list(names), lists, settings)
             if has_files or (count >= _FEWEST_SAMPLED and find(names, settings)):
                 break
     usual = settings.column or ("messages" if settings.chat else "content")
+    if names and is_all_empty:
+        lists["files"] = [usual]
     roles = _choose(input, list(names or [usual]), lists, settings)
     # A label that first appears later is still read, under its plain name.
     late = {label: label for label in LABEL_NAMES if label not in roles.names}

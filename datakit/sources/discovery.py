@@ -58,7 +58,7 @@ def discover(sources: Sequence[str], settings: SourceSettings, out: str, as_in_0
     found = _inputs_of_each(placed, settings, out, as_in_0_1)
     inputs = _of_splits(found[0] if len(placed) == 1 else _joined(placed, found), settings)
     if settings.changed_since:
-        inputs = _changed_since(inputs, settings.changed_since)
+        inputs = _changed_since(inputs, placed, settings.changed_since)
     if as_in_0_1:
         for input in inputs:
             input.as_in_0_1 = True
@@ -66,7 +66,8 @@ def discover(sources: Sequence[str], settings: SourceSettings, out: str, as_in_0
         _tell_repositories_apart(inputs)
     if settings.limit:
         inputs = _first(inputs, settings.limit)
-    _refuse_versioned_tables(inputs)
+    if len(placed) > 1 or placed[0].kind != "file":
+        _refuse_versioned_tables(inputs)
     _check(inputs, settings)
     return inputs
 
@@ -292,9 +293,19 @@ def _of_splits(inputs: list[Input], settings: SourceSettings) -> list[Input]:
     return [input for input in inputs if input.split in settings.split] if settings.split else inputs
 
 
-def _changed_since(inputs: list[Input], revision: str) -> list[Input]:
+def _changed_since(inputs: list[Input], sources: list[_Argument], revision: str) -> list[Input]:
     """The files that are not as they were at a revision, whether the change is committed or not."""
     repository_above = functools.cache(walking.repository_above)
+    named = {repository_above(storage.join(source.place, "")) for source in sources}
+
+    def revision_of(top: str) -> str | None:
+        """A submodule has the commit that the repository around it had for it, or None if it was added later."""
+        outer = None if top in named else repository_above(parent(top))
+        if outer is None or top[:-1] not in git.submodules(outer):
+            return revision
+        outer_revision = revision_of(outer)
+        return outer_revision and git.blobs_at(outer, outer_revision).get(top[:-1])
+
     by_top = collections.defaultdict(list)
     for input in inputs:
         by_top[repository_above(parent(input.location))].append(input)
@@ -305,7 +316,8 @@ def _changed_since(inputs: list[Input], revision: str) -> list[Input]:
                 f"{some_of([input.name for input in own])}: in no local Git repository, which --changed-since needs. "
                 "Name a clone, or leave them out with --exclude."
             )
-        changed |= {input.name for input in git.changed_since(top, own, revision)}
+        since = revision_of(top)
+        changed |= {input.name for input in (git.changed_since(top, own, since) if since else own)}
     if not changed:
         raise DatakitError(f'No file of the sources has changed since "{revision}". Give an earlier revision.')
     note(f"--changed-since keeps {len(changed):,} of {counted(len(inputs), 'file')}.")
@@ -325,10 +337,8 @@ def _first(inputs: list[Input], limit: int) -> list[Input]:
 
 
 def _refuse_versioned_tables(inputs: list[Input]) -> None:
-    """Refuse several files of a Delta, Hudi or Iceberg table that a glob, or a folder inside it, has reached."""
+    """Refuse the files of a Delta, Hudi or Iceberg table that a glob, or a folder inside it, has reached."""
     tables = [input for input in inputs if input.format in TABLES and not storage.is_url(input.location)]
-    if len(tables) < 2:
-        return
     for folder in sorted({above for input in tables for above in walking.folders_up_from(parent(input.location))}):
         logs = [name for name in ("_delta_log/", ".hoodie/") if os.path.isdir(folder + name)]
         with contextlib.suppress(OSError):

@@ -86,13 +86,13 @@ def add_commits(top: str, folder: str, inputs: Sequence[Input]) -> None:
     index_time = os.stat(top + ".git/index").st_mtime_ns if os.path.isfile(top + ".git/index") else 0
     ctimes = {}
     absent = []
-    submodules = []
+    empty = []
     for tag, mode, blob, path, seconds, nanoseconds, size in _INDEX_ENTRY.findall(index):
         ctime = int(seconds) * 10**9 + int(nanoseconds)
         if tag == _NOT_CHECKED_OUT and not os.path.lexists(top + path):
             absent.append(path)
         elif mode == _SUBMODULE and not storage.list_names(top + path):
-            submodules.append(path)
+            empty.append(path)
         elif ctime < index_time:
             ctimes[top + path, blob, int(size)] = ctime
     for input in inputs:
@@ -102,8 +102,8 @@ def add_commits(top: str, folder: str, inputs: Sequence[Input]) -> None:
             input.commit = commit
     if absent:
         note(f"{top}: a sparse checkout that lacks {counted(len(absent), 'file')}. Run `git sparse-checkout disable`.")
-    if submodules:
-        note(f"{top}: these submodules are empty: {some_of(submodules)}. Run `git submodule update --init`.")
+    if empty:
+        note(f"{top}: these submodules are empty: {some_of(empty)}. Run `git submodule update --init`.")
 
 
 def holds(input: Input, ctime: int | None = None) -> bool:
@@ -113,15 +113,28 @@ def holds(input: Input, ctime: int | None = None) -> bool:
     return input.blob is not None and input.blob in _blob_names(input, len(input.blob))
 
 
-def changed_since(top: str, inputs: Sequence[Input], revision: str) -> list[Input]:
-    """Files are hashed here, since `git diff` would run the repository's filters. One that only moved is not new."""
+def submodules(top: str) -> set[str]:
+    """Their locations, without a last slash."""
+    with contextlib.suppress(GitError):
+        entries = _items(_run(top, "ls-files", "-z", "--stage"))
+        return {top + entry.partition("\t")[2] for entry in entries if entry.startswith(_SUBMODULE)}
+    return set()
+
+
+def blobs_at(top: str, revision: str) -> dict[str, str]:
+    """As `_blobs`, for the revision of --changed-since. A submodule's hash is its commit."""
     try:
-        old = set(_blobs(top, revision).values())
+        return _blobs(top, revision)
     except GitError as error:
         raise DatakitError(
             f'{top}: Git cannot read the revision "{revision}" ({error}). '
             "--changed-since needs a clone that has the commit."
         ) from None
+
+
+def changed_since(top: str, inputs: Sequence[Input], revision: str) -> list[Input]:
+    """Files are hashed here, since `git diff` would run the repository's filters. One that only moved is not new."""
+    old = set(blobs_at(top, revision).values())
     digits = len(next(iter(old), ""))
     return [input for input in inputs if old.isdisjoint(_blob_names(input, digits))]
 

@@ -17,7 +17,7 @@ from datakit.sources.inputs import parent
 
 LARGEST_FILE = 256 << 10  # No license is longer.
 
-_FILE_NAME = re.compile(r"(?:(?:un|mit-)?licen[cs]e|copying)(?:[-_.].*)?", re.IGNORECASE)
+_FILE_NAME = re.compile(r"(?:(?:un|mit-)?licen[cs]e|copying)(?:[-_.](?!(?:.*\.)?(?:png|jpe?g|gif|svg)$).*)?", re.I)
 _PROSE = (None, "text", "markdown", "restructuredtext")
 _COPYRIGHT_LINE = re.compile(r"^\W*(?:copyright\W+(?:c\)|\d{4})|c\) \d{4}|all rights reserved).*", re.MULTILINE)
 _LOWEST_SCORE = 0.9  # Below it, askalono names the nearest license to a text that is another one.
@@ -33,21 +33,23 @@ _SPDX_LINE = re.compile(
 
 
 def is_license_file(name: str) -> bool:
-    """LICENSE, COPYING.txt or LICENSE-MIT, but not License.java."""
+    """LICENSE, COPYING.txt or LICENSE-MIT, but not License.java or license.png."""
     return _FILE_NAME.fullmatch(name) is not None and languages.of_path(name) in _PROSE
 
 
 def joined(licenses: Iterable[str | None]) -> str | None:
-    """The licenses of one folder's license files. None if no file's is known."""
-    ids = {each for expression in filter(None, licenses) for each in expression.split(" AND ")}
-    return " AND ".join(sorted(ids)) or None
+    """One expression for licenses that all apply. None if none is known."""
+    terms = set()
+    for expression in filter(None, licenses):
+        terms.update([expression] if " OR " in expression or "(" in expression else expression.split(" AND "))
+    return " AND ".join(f"({term})" if " OR " in term and len(terms) > 1 else term for term in sorted(terms)) or None
 
 
 def of_text(data: bytes) -> str | None:
     """The SPDX id of a license file."""
-    declared = _SPDX_LINE.search(data[:_HEADER_BYTES])
+    declared = _declared(data)
     if declared:
-        return _expression(declared)
+        return declared
     words = _COPYRIGHT_LINE.sub("", data.decode(errors="replace").lower()).split()
     # askalono drops a first line that looks like a title, so that must not be all of the text.
     return _identify(" ".join(words[:1]) + "\n" + " ".join(words[1:]))
@@ -99,13 +101,17 @@ def from_spdx_lines(batch: pa.RecordBatch, overrule: bool) -> pa.RecordBatch:
         return batch
     found = batch["license"].to_pylist()
     for row in set((np.searchsorted(texts.offsets, places, "right") - 1).tolist()):
-        line = _SPDX_LINE.search(texts.item(row)[:_HEADER_BYTES].tobytes())
-        if line and (overrule or found[row] is None):
-            found[row] = _expression(line)
+        if overrule or found[row] is None:
+            found[row] = _declared(texts.item(row)[:_HEADER_BYTES].tobytes()) or found[row]
     return documents.with_column(batch, "license", strings(found))
 
 
-def _expression(line: re.Match[bytes]) -> str:
-    """The line's licenses as written, but without brackets around them all."""
-    text = " ".join(line[1].decode().split())
+def _declared(data: bytes) -> str | None:
+    expressions = [_expression(written) for written in _SPDX_LINE.findall(data[:_HEADER_BYTES])]
+    return expressions[0] if len(set(expressions)) == 1 else joined(expressions)
+
+
+def _expression(written: bytes) -> str:
+    """The licenses of an SPDX line, with its operators in capitals and no brackets around them all."""
+    text = " ".join(word.upper() if word in ("and", "or", "with") else word for word in written.decode().split())
     return text.strip("()") if "(" not in text[1:] and ")" not in text[:-1] else text

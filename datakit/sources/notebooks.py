@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from datakit import languages
@@ -18,13 +17,15 @@ _COMMENT_MARKS = {
 }
 _COMMENT_MARK = {language: mark for mark, listed in _COMMENT_MARKS.items() for language in listed.split()}
 
-# Such as `%%bash`. The cells of the listed magics hold Python.
-_FOREIGN_CELL = re.compile(r"\s*%%(?!(?:time|timeit|capture|prun|debug|python3?)\b)")
+# Such as `%%bash`, which in Colab may follow comments. The cells of the listed magics hold Python.
+_FOREIGN_CELL = re.compile(r"(?:\s|#.*)*+%%(?!(?:time|timeit|capture|prun|debug|python3?)\b)")
 # A statement that only IPython understands: `%time f()`, `!ls`, `?f`, `f?`, `files = !ls` or `pip install x`.
 _MAGIC = re.compile(
-    r"[ \t]*+(?:[%!?]|[\w.*]++\?\??[ \t]*$|[\w., ()]++=[ \t]*+[%!]|(?:pip|conda) install\b)(?:\\\r?\n|.)*+\n?",
+    r"[ \t]*+(?:[%!?]|[\w.*]++\?\??[ \t]*$|(?:[\w., ()]|\[[^][#\n]*+\])++=[ \t]*+[%!]|(?:pip|conda) install\b)"
+    r"(?:\\\r?\n|.)*+\n?",
     re.MULTILINE,
 )
+_OPENS_BLOCK = re.compile(r"\s*(?:if|elif|else|for|while|try|except|finally|with|def|class|async|case)\b")
 # What decides where a Python statement ends: strings, comments, escaped line ends, brackets and line ends.
 _PYTHON_TOKEN = re.compile(
     r'''("""|\'\'\')(?:\\.|(?!\1).)*+\1|(["'])(?:\\\r?.|(?!\2)[^\n])*+\2|#[^\n]*|\\\r?\n|[][(){}\n]''', re.DOTALL
@@ -65,18 +66,39 @@ def _cell(cell: dict[str, Any], language: str | None, line_end: str) -> str:
     if cell["cell_type"] != "code" or (language == "python" and _FOREIGN_CELL.match(text)):
         mark = _COMMENT_MARK.get(language or "", "#")
         return "\n".join(f"{mark} {line}".rstrip() for line in text.splitlines())
-    return "".join(_without_magics(text)) if language == "python" else text
+    return _without_magics(text) if language == "python" else text
 
 
-def _without_magics(code: str) -> Iterator[str]:
-    """The statements, with IPython's as comments. Inside a statement or a string, `%` and `!` are left alone."""
+def _without_magics(code: str) -> str:
+    """The code with IPython's statements as comments. Inside a statement or a string, `%` and `!` are left alone.
+
+    A block that holds nothing else gets a `pass`, so that the script is still Python.
+    """
+    statements: list[str] = []
+    opener = ""  # The last statement, if it may open a block.
+    first_magic = None  # The index of a magic that is all of its block so far.
     position = 0
     while position < len(code):
         magic = _MAGIC.match(code, position)
         end = magic.end() if magic else _statement_end(code, position)
         statement = code[position:end]
-        yield re.sub(r"(?m)^[ \t]*+(?=.)", r"\g<0># ", statement) if magic else statement
         position = end
+        if magic:
+            statement = re.sub(r"(?m)^[ \t]*+(?=.)", r"\g<0># ", statement)
+            if opener and first_magic is None and _indent(statement) > _indent(opener):
+                first_magic = len(statements)
+                statement = statement.replace("#", "pass  #", 1)
+        elif statement.strip()[:1] not in ("", "#"):
+            if first_magic is not None and _indent(statement) > _indent(opener):
+                statements[first_magic] = statements[first_magic].replace("pass  #", "#", 1)
+            first_magic = None
+            opener = statement if _OPENS_BLOCK.match(statement) else ""
+        statements.append(statement)
+    return "".join(statements)
+
+
+def _indent(statement: str) -> int:
+    return len(statement) - len(statement.lstrip())
 
 
 def _statement_end(code: str, start: int) -> int:

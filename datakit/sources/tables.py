@@ -36,7 +36,7 @@ _AUTOSAVED = "|".join(
     [
         *(f"(^|/){re.escape(folder)}/" for folder in walking.AUTOSAVE_FOLDERS),
         *(f"(^|/){re.escape(start)}[^/]*$" for start in walking.AUTOSAVE_STARTS),
-        *(f"{re.escape(end)}$" for end in walking.AUTOSAVE_ENDS),
+        *(f"(?i:{re.escape(end)})$" for end in walking.AUTOSAVE_ENDS),
     ]
 )
 
@@ -246,7 +246,8 @@ def _files_of(record: Any, roles: ColumnRoles) -> Iterable[tuple[int, Any]]:
     if not columns.is_list(files):
         return [(0, BadDocument(f'"{roles.files}" is not a list of files. Mend or remove the record.'))]
     shared = {roles.flat_name(name): value for name, value in record.items() if name != roles.files}
-    return enumerate((shared | file if isinstance(file, dict) else file for file in files), 1)
+    found = ({roles.text: None} if file is None else file for file in files)
+    return enumerate((shared | file if isinstance(file, dict) else file for file in found), 1)
 
 
 def _from_record(

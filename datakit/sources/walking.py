@@ -28,7 +28,7 @@ AUTOSAVE_FOLDERS = frozenset(
 )
 AUTOSAVE_STARTS = (".#", ".~", "~$", ".goutputstream-")
 AUTOSAVE_ENDS = (
-    *("~", "#", ".swp", ".swo", ".swn", ".kate-swp", ".bak", ".orig", ".save", ".autosave", ".asv"),
+    *("~", "#", ".swp", ".swo", ".swn", ".kate-swp", ".bak", ".orig", ".rej", ".save", ".autosave", ".asv"),
     *("___jb_tmp___", "___jb_old___", "-checkpoint.ipynb"),
 )
 
@@ -41,7 +41,7 @@ IsIgnored = Callable[[str], bool]
 
 
 def is_autosaved_name(name: str) -> bool:
-    return name.endswith(AUTOSAVE_ENDS) or name.startswith(AUTOSAVE_STARTS)
+    return name.lower().endswith(AUTOSAVE_ENDS) or name.startswith(AUTOSAVE_STARTS)
 
 
 def is_autosaved(path: str) -> bool:

@@ -1,7 +1,9 @@
 """What Git ignores, and which files its commit holds, against Git itself."""
 
 import os
+import shutil
 import subprocess
+import tempfile
 import time
 
 import pytest
@@ -109,3 +111,32 @@ def test_a_bare_repository_is_refused_or_named(tmp_path):
         with pytest.raises(DatakitError, match=r"bare Git repository.*Clone it"):
             documents(tmp_path / source)
     assert column("source", tmp_path) == ["repo/a.py"] and "mirrors/a.git/: a bare" in noted(tmp_path)
+
+
+@pytest.mark.parametrize("format", ["zip", "gztar"])
+def test_a_bare_repository_in_an_archive_is_not_read(tmp_path, format):
+    repo = committed(tmp_path / "repo", {"a.py": "x"})
+    for name in ("mirrors/deep/a.git", "plain/a"):
+        git(repo, "clone", "--bare", ".", str(tmp_path / name))
+    for folder in ("mirrors", "mirrors/deep/a.git", "plain"):
+        archive = shutil.make_archive(tempfile.mkdtemp(dir=tmp_path) + "/packed", format, tmp_path / folder)
+        with pytest.raises(DatakitError, match="bare Git repository"):
+            documents(archive)
+    write(tmp_path / "mirrors", {"b.py": "y", "clone.git/c.py": "z"})
+    archive = shutil.make_archive(str(tmp_path / "mixed"), format, tmp_path / "mirrors")
+    assert sorted(column("path", archive)) == ["b.py", "clone.git/c.py"]
+    assert "deep/a.git/: a bare" in noted(archive)
+
+
+def test_changed_since_takes_a_submodule_at_the_commit_that_it_had(tmp_path):
+    library = committed(tmp_path / "library", {"old.py": "old"})
+    repo = committed(tmp_path / "repo", {"a.py": "a"})
+    git(repo, "tag", "before")
+    git(repo, "-c", "protocol.file.allow=always", "submodule", "add", str(library), "lib")
+    git(committed(repo, {}), "tag", "v1")
+    git(repo / "lib", "tag", "own")
+    committed(repo / "lib", {"new.py": "new"})
+    for revision in ("v1", "HEAD"):
+        assert column("source", repo, changed_since=revision) == ["lib/new.py"]
+    assert column("source", repo, changed_since="before", lang=("python",)) == ["lib/new.py", "lib/old.py"]
+    assert column("source", repo / "lib", changed_since="own") == ["new.py"]

@@ -107,3 +107,16 @@ def test_a_table_s_own_license_and_commit_come_first_and_outlast_clean(tmp_path,
         found = [(row["license"], row["commit"]) for row in documents(read)]
         assert found == [("MIT AND Zlib", "abc1234"), ("ISC", None), (None, None)]
     assert table(tmp_path / "clean", other_columns=True)[1]["input_commit"] == "Fix the build"
+
+
+def test_several_spdx_lines_all_apply(tmp_path):
+    tag = "# SPDX-License-Identifier:"
+    write(tmp_path, {"a.py": f"{tag} MIT or 0BSD\n{tag} ISC\n", "b.py": f"{tag} Zlib AND MIT\n" * 2})
+    assert column("license", tmp_path) == ["ISC AND (MIT OR 0BSD)", "Zlib AND MIT"]
+
+
+def test_a_picture_is_no_license_file(tmp_path):
+    write(
+        tmp_path, {"LICENSE": "SPDX-License-Identifier: ISC", "a/license.png": b"\0", "a/license-badge.svg": "<svg/>"}
+    )
+    assert set(column("license", tmp_path)) == {"ISC"}

@@ -94,3 +94,23 @@ def test_the_lines_of_version_2_have_no_ends_of_their_own(tmp_path):
 def test_a_table_s_notebook_is_known_by_its_path_whatever_its_language(tmp_path, language):
     row = {"content": NOTEBOOK, "path": "a.ipynb", "language": language}
     assert outcomes(saved(tmp_path, "a.jsonl", jsonl(row))) == [SCRIPT]
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        (
+            "if colab:\n    !pip install a\n    %cd a\nx = 1",
+            "if colab:\n    pass  # !pip install a\n    # %cd a\nx = 1\n",
+        ),
+        ("for a in b:  # Why.\n\n    # So.\n    !rm {a}", "for a in b:  # Why.\n\n    # So.\n    pass  # !rm {a}\n"),
+        ("try:\n    %load_ext a\nexcept E:\n    !b", "try:\n    pass  # %load_ext a\nexcept E:\n    pass  # !b\n"),
+        ("if a:\n    !ls\n    x = 1\n    !ls", "if a:\n    # !ls\n    x = 1\n    # !ls\n"),
+        ("if a: b()\n!ls", "if a: b()\n# !ls\n"),
+        ("found['a'] = !ls\nfound['b'] %= 2", "# found['a'] = !ls\nfound['b'] %= 2\n"),
+        ("#@title Setup\n%%bash\nls -l /", "# #@title Setup\n# %%bash\n# ls -l /\n"),
+    ],
+)
+def test_the_script_is_still_python(tmp_path, cell, expected):
+    assert script(tmp_path, cell) == expected
+    compile(expected, "cell", "exec")

@@ -176,3 +176,11 @@ def test_whole_repositories_are_held_out_and_verified(tmp_path):
     options = {"repo_level": True, "valid_fraction": 0.3, "valid_by": "repository", "workers": 1}
     datakit.infill(save(tmp_path, "a.parquet"), out=tmp_path / "out", filters="none", pack=True, **options)
     assert datakit.verify(tmp_path / "out", source=True, workers=1)["documents"] == len(FILES)
+
+
+def test_json_with_null_files_and_many_empty_repositories(tmp_path):
+    empty = [{"repo_path": "o/empty", "files": []}, {"repo_path": "o/null", "files": None}]
+    full = {"repo_path": "o/a", "files": [None, {"file_path": "a.py", "content": "a"}]}
+    sources = [saved(tmp_path, "a.jsonl", jsonl(*empty)), saved(tmp_path, "b.jsonl", jsonl(*empty * 600, full))]
+    found = [(row["source"], row["repository"], row["content"], row["reason"]) for row in documents(*sources)]
+    assert found == [("b.jsonl:1201:1", "o/a", "", None), ("b.jsonl:1201:2/a.py", "o/a", "a", None)]

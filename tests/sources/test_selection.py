@@ -109,7 +109,7 @@ def test_only_the_folder_of_a_language_is_fetched():
 
 def test_autosaved_copies_are_not_read_from_a_folder_an_archive_or_a_table(tmp_path):
     copies = [".ipynb_checkpoints/a-checkpoint.ipynb", ".history/a_2024.py", "src/a.py~", "src/#a.py#", "src/.#a.py"]
-    copies += ["src/.a.py.swp", "a.py.orig", "a.py.bak", "x/.Rproj.user/1/contents", "a.asv"]
+    copies += ["src/.a.py.swp", "a.py.rej", "a.py.orig", "a.py.bak", "A.PAS.BAK", "x/.Rproj.user/1/contents", "a.asv"]
     real = ["#1.md", "history/a.py", "src/a.py", "src/save.py"]
     folder = write(tmp_path / "repo", dict.fromkeys(copies + real, "x"))
     archive = shutil.make_archive(tmp_path / "repo", "zip", folder)
@@ -128,6 +128,8 @@ def test_a_table_that_keeps_its_old_versions_is_refused_however_it_is_named(tmp_
         with pytest.raises(DatakitError, match=rf"lake/table/?: a table in the {name} format.*Export"):
             outcomes(*sources)
     assert outcomes(lake / "data/new.jsonl") == ["a"]
+    with pytest.raises(DatakitError, match=name):
+        outcomes(lake / "data/n*.jsonl")
     assert "A.java" in column("source", write(tmp_path, {"A.java": "x"}))
 
 

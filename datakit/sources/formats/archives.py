@@ -26,6 +26,11 @@ _IS_ENCRYPTED = 0x1
 _HAS_UTF_8_NAME = 0x800
 _EXTENT_BYTES = 256 << 10
 
+# A tar is read only once, so a bare repository in it goes by its name: mirror.git/HEAD.
+_IN_BARE_REPOSITORY = re.compile(
+    r"\.git/(?=(?:[A-Z_]*HEAD|config|description|packed-refs|shallow)$|(?:hooks|info|logs|objects|refs)/)"
+)
+
 FolderLicenses = dict[str, str | None]
 
 
@@ -39,6 +44,7 @@ class _Members:
         self.licenses: FolderLicenses = {}
         self._seen: Counter[str] = Counter()
         self._table: str | None = None
+        self._bare: str | None = None
         self._has_other_files = False
         self._excluded = 0
 
@@ -48,6 +54,10 @@ class _Members:
         if not walking.SKIPPED_FOLDERS.isdisjoint(names) or names[-1].startswith("._"):  # macOS's attribute files.
             return None
         if walking.is_autosaved(path) and not self.input.as_in_0_1:
+            return None
+        bare = _IN_BARE_REPOSITORY.search(path)
+        if bare and not self.input.as_in_0_1:
+            self._bare = path[: bare.end()]
             return None
         if not self._has_other_files and not layouts.is_housekeeping(path):
             if format_of(path) in TABLES and layouts.data_among([path], self.settings):
@@ -67,6 +77,12 @@ class _Members:
         self.licenses[parent(path)] = licenses.joined([self.licenses.get(parent(path)), licenses.of_text(data)])
 
     def finish(self) -> None:
+        top = parent(min(self._seen, key=lambda path: path.count("/"), default=""))
+        is_bare = top + "HEAD" in self._seen and top + "config" in self._seen and not self.input.as_in_0_1
+        if is_bare or (self._bare and not self._has_other_files):
+            raise DatakitError(f"{self.input.name}/{self._bare or top}: {walking.BARE_REPOSITORY}")
+        if self._bare:
+            note(f"{self.input.name}/{self._bare}: {walking.BARE_REPOSITORY}")
         if self._table and not self._has_other_files:
             raise DatakitError(
                 f"{self.input.name}: holds data files such as {self._table}, and archives are read as source files. "
