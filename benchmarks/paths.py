@@ -54,7 +54,7 @@ def workers(bench: Bench) -> Rows:
 def deepseek(bench: Bench) -> Rows:
     """codegen25's vocabulary with DeepSeek's patterns, and V4's overlapping tokens. Those decide the engine."""
     coder = [*map(_split, _DEEPSEEK_CODER_PATTERNS), pre_tokenizers.Digits(individual_digits=True)]
-    newer = list(map(_split, PRE_TOKENIZERS["DeepSeek V3"].steps))
+    newer = [_split(str(pattern)) for pattern in PRE_TOKENIZERS["DeepSeek V3"].steps]
     corpus = bench.corpora.parquet()
     for name, steps in (("DeepSeek Coder", coder), ("DeepSeek V4", newer)):
         tokenizer = Tokenizer.from_file(str(bench.codegen25 / "tokenizer.json"))

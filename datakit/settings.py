@@ -153,7 +153,9 @@ def _checked(field: dataclasses.Field[Any], value: Any, label: str) -> Any:
 
 
 def _of_type(kind: type, value: Any, label: str) -> Any:
-    accepted = {int: numbers.Integral, float: numbers.Real, str: str | os.PathLike}.get(kind, kind)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
     if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
         raise UsageError(f"{label} takes {_NOUNS[kind]}, not {value!r}.")
-    return os.fspath(value) if kind is str else kind(value)
+    return kind(value)

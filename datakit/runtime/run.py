@@ -171,14 +171,13 @@ def _is_finished(out: str, identity: Identity) -> bool:
     is_finished = storage.exists(storage.join(out, MANIFEST))
     has_begun = is_finished or receipts.has_receipts(out)
     earlier = saved_identity(out)  # Read last, since a run that begins meanwhile writes it first.
+    problem = None
     if earlier and earlier.version != datakit.__version__ and not is_finished:
         problem = "it was begun by another release of datakit"
     elif earlier:
         problem = identity.settings_difference(earlier) or identity.inputs_difference(earlier)
     elif has_begun:
         problem = f"its {IDENTITY} is lost or damaged"
-    else:
-        problem = None
     if problem:
         raise DatakitError(f"{out}: {problem}. Add --overwrite to replace it, or choose another --out.")
     return is_finished
