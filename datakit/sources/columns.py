@@ -67,6 +67,7 @@ class ColumnRoles(NamedTuple):
     files: str | None = None  # The column that holds the list of files,
     file_fields: tuple[str, ...] = ()  # and the fields of each file.
     side: Mapping[str, str] = MappingProxyType({})  # By their names in a batch.
+    late: Mapping[str, str] = MappingProxyType({})  # The label of each usual name that may yet appear in a record.
     common_keys: frozenset[str] | None = None  # Set if the other keys of the records vary by row.
 
     @property
@@ -225,10 +226,12 @@ def of_input(input: Input, settings: SourceSettings) -> ColumnRoles:
     if names and is_all_empty:
         lists["files"] = [usual]
     roles = _choose(input, list(names or [usual]), lists, settings)
-    # A label that first appears later is still read, under its plain name.
-    late = {label: label for label in LABEL_NAMES if label not in roles.names}
+    # Some writers leave out a key whose value is null, so a label may first appear in any record.
+    unseen = [label for label in LABEL_NAMES if label not in roles.labels]
+    late = {name: label for label in unseen for name in LABEL_NAMES[label].split() if name not in roles.names}
+    plain = {label: label for label in unseen if label in late}
     common_keys = _common_keys(input, settings) if input.keeps_others and not roles.files else None
-    return roles._replace(labels=late | roles.labels, common_keys=common_keys)
+    return roles._replace(labels=plain | roles.labels, late=late, common_keys=common_keys)
 
 
 def _keys(value: Any) -> Iterable[str]:

@@ -104,7 +104,8 @@ class Corpus:
 
     def _check_valid_by(self) -> None:
         label = self._settings.valid_by
-        if label == "repository" and not self._tables and len({input.repository for input in self._inputs}) == 1:
+        is_whole = not self._tables and not self._source.limit
+        if label == "repository" and is_whole and len({input.repository for input in self._inputs}) == 1:
             raise UsageError(
                 "--valid-by repository needs several repositories for --valid-fraction to choose from, and the sources "
                 "are one. Use --valid-by path."

@@ -154,7 +154,10 @@ def _is_valid(array: pa.Array) -> bool:
 def _as_labels(array: pa.Array) -> pa.Array:
     """Valid text, with null for an empty one. A list is one of licenses."""
     if pa.types.is_nested(array.type):
-        array = pc.binary_join(array.cast(pa.large_list(pa.large_string())), strings([" AND "])[0])
+        lists = array.cast(pa.large_list(pa.large_string()))
+        array = pc.binary_join(lists, strings([" AND "])[0])
+        if lists.flatten().null_count or _rows_matching(array, " OR ").any():
+            array = strings([_all_of(each or []) for each in lists.to_pylist()])
     array = _as_strings(array)
     if not _is_valid(array):
         values = array.view(pa.large_binary()).to_pylist()
@@ -270,10 +273,13 @@ def _from_record(
     content, repaired = streams.encode(text)
     if len(content) > settings.max_document_bytes:
         raise batches.too_large(settings)
-    labels: dict[str, Any] = {name: label(record.get(column)) for name, column in roles.labels.items()}
-    licenses = record.get(roles.labels.get("license"))
-    if isinstance(licenses, list):
-        labels["license"] = " AND ".join(filter(label, licenses)) or None
+    values = {name: record.get(column) for name, column in roles.labels.items()}
+    if not roles.late.keys().isdisjoint(record):
+        for column, name in roles.late.items():
+            values[name] = values.get(name) or record.get(column)
+    if isinstance(values.get("license"), list):
+        values["license"] = _all_of(values["license"])
+    labels: dict[str, Any] = {name: _label(value) for name, value in values.items()}
     return SourceDocument(number, content, repaired=repaired, **labels)
 
 
@@ -291,8 +297,13 @@ def _text(record: Mapping[str, Any], column: str, settings: SourceSettings) -> s
     return text
 
 
-def label(value: Any) -> str | None:
+def _label(value: Any) -> str | None:
     return value if type(value) is str and value else None
+
+
+def _all_of(licenses: list[Any]) -> str:
+    terms = list(filter(_label, licenses))
+    return " AND ".join(f"({term})" if " OR " in term and len(terms) > 1 else term for term in terms)
 
 
 def from_documents(input: Input, found: Iterable[SourceDocument], settings: SourceSettings) -> Iterator[pa.RecordBatch]:

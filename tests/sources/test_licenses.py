@@ -120,3 +120,12 @@ def test_a_picture_is_no_license_file(tmp_path):
         tmp_path, {"LICENSE": "SPDX-License-Identifier: ISC", "a/license.png": b"\0", "a/license-badge.svg": "<svg/>"}
     )
     assert set(column("license", tmp_path)) == {"ISC"}
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+def test_a_list_of_licenses_with_a_null_or_a_choice(tmp_path, name):
+    lists = [["MIT", None], ["MIT OR ISC", "Zlib"], ["MIT OR ISC"], None]
+    rows = [{"text": "a", "licenses": each} for each in lists]
+    pq.write_table(pa.Table.from_pylist(rows), sink := io.BytesIO())
+    source = saved(tmp_path, name, jsonl(*rows) if name == "a.jsonl" else sink.getvalue())
+    assert column("license", source) == ["MIT", "(MIT OR ISC) AND Zlib", "MIT OR ISC", None]

@@ -184,3 +184,13 @@ def test_json_with_null_files_and_many_empty_repositories(tmp_path):
     sources = [saved(tmp_path, "a.jsonl", jsonl(*empty)), saved(tmp_path, "b.jsonl", jsonl(*empty * 600, full))]
     found = [(row["source"], row["repository"], row["content"], row["reason"]) for row in documents(*sources)]
     assert found == [("b.jsonl:1201:1", "o/a", "", None), ("b.jsonl:1201:2/a.py", "o/a", "a", None)]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_labels_whose_keys_the_first_records_leave_out(tmp_path, is_nested):
+    repositories = [{}] * 20 + [{"repo_name": "o/a", "commit_id": "abc1234"}]
+    files = [{"content": "a"}] * 20 + [{"content": "b", "file_path": "B.java", "detected_licenses": ["MIT"]}]
+    rows = [own | ({"files": [file]} if is_nested else file) for own, file in zip(repositories, files, strict=True)]
+    last = documents(saved(tmp_path, "a.jsonl", jsonl(*rows)))[-1]
+    labels = [last[name] for name in ("repository", "commit", "path", "language", "license")]
+    assert labels == ["o/a", "abc1234", "B.java", "java", "MIT"]

@@ -77,6 +77,8 @@ def _text_parser(roles: ColumnRoles) -> Callable[[bytes], Any] | None:
     """A strict parser for the usual record, which passes over the keys that are not needed."""
     fields: list[Any] = [("text", str), *((name, str | None, None) for name in LABEL_NAMES)]
     keys = {name: f"no {name}" for name in LABEL_NAMES} | roles.labels | {"text": roles.text}
+    # A record that has one of these fails here, and is parsed whole.
+    fields += [(name, None, None) for name in roles.late if name not in LABEL_NAMES]
     try:
         return msgspec.json.Decoder(msgspec.defstruct("Record", fields, rename=keys, gc=False)).decode
     except ValueError:  # A key has a quote or a backslash in it.
