@@ -74,6 +74,10 @@ class ColumnRoles(NamedTuple):
     def names(self) -> list[str]:
         return list(dict.fromkeys([self.text, *self.labels.values(), *self.chat, *self.side.values()]))
 
+    @property
+    def has_no_documents(self) -> bool:
+        return self.files is not None and not self.file_fields
+
     def flat_name(self, column: str) -> str:
         """The name of a row's own column among the fields of its files, which may have one of the same name."""
         return f"repository_{column}" if column in self.file_fields else column
@@ -146,6 +150,9 @@ def of_schema(input: Input, schema: pa.Schema, settings: SourceSettings) -> Colu
     """A label whose type does not fit is left out."""
     lists = {field.name: _item_type(field.type) for field in schema}
     fields = {name: [field.name for field in kind] for name, kind in lists.items() if pa.types.is_struct(kind)}
+    is_untyped = any(field.name == "files" and pa.null() in (field.type, lists["files"]) for field in schema)
+    if is_untyped and not find(schema.names, settings):  # Its writer saw no file, and so knew no fields.
+        return ColumnRoles(TEXT_NAMES[0], {}, files="files")
     roles = _choose(input, schema.names, fields, settings)
     flat = flat_schema(schema, roles)
     types = {field.name: field.type for field in flat}
@@ -166,7 +173,7 @@ def of_schema(input: Input, schema: pa.Schema, settings: SourceSettings) -> Colu
 
 def flat_schema(schema: pa.Schema, roles: ColumnRoles) -> pa.Schema:
     """The columns as if each file had a row of its own."""
-    if roles.files is None:
+    if not roles.file_fields:
         return schema
     shared = [field.with_name(roles.flat_name(field.name)) for field in schema if field.name != roles.files]
     return pa.schema([*shared, *schema.field(roles.files).type.value_type])

@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 import datakit
 from datakit.errors import DatakitError
@@ -194,3 +195,12 @@ def test_labels_whose_keys_the_first_records_leave_out(tmp_path, is_nested):
     last = documents(saved(tmp_path, "a.jsonl", jsonl(*rows)))[-1]
     labels = [last[name] for name in ("repository", "commit", "path", "language", "license")]
     assert labels == ["o/a", "abc1234", "B.java", "java", "MIT"]
+
+
+@pytest.mark.parametrize("nothing", [[], None])
+@pytest.mark.parametrize("extension", ["parquet", "arrow"])
+def test_a_shard_in_which_no_repository_has_a_file(tmp_path, nothing, extension):
+    save = pq.write_table if extension == "parquet" else feather.write_feather
+    for name, files in (("a", nothing), ("b", [{"file_path": "a.py", "content": "a"}])):
+        save(pa.Table.from_pylist([{"repo_path": "o/a", "files": files}]), tmp_path / f"{name}.{extension}")
+    assert [row["path"] for row in table(tmp_path, other_columns=True, where="file_path = 'a.py'")] == ["a.py"]

@@ -64,6 +64,8 @@ def scan(input: Input, settings: SourceSettings, byte_range: range) -> Iterator[
     try:
         with _open(input) as (file, reader):
             roles = columns.of_schema(input, reader.schema, settings)
+            if roles.has_no_documents:
+                return
             # A stream cannot be entered after the dictionaries that its batches refer to.
             is_spooled = is_costly or "dictionary<" in str(reader.schema.types)
             for start, stop, batch in _batches(file, reader):

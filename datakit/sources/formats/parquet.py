@@ -59,6 +59,8 @@ def records(input: Input, settings: SourceSettings) -> Iterator[NumberedRecord]:
 def scan(input: Input, settings: SourceSettings, byte_range: range) -> Iterator[Extent | pa.RecordBatch]:
     _open_table.cache_clear()
     file, roles = _open_table(input, settings, os.getpid())
+    if roles.has_no_documents:
+        return
     is_compressed = streams.is_compressed(input)  # Then every worker would have to unpack all of it.
     text_leaves = _leaves(file, roles, roles.chat or [roles.text])
     rows = 0
