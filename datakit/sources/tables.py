@@ -273,7 +273,7 @@ def _from_record(
     content, repaired = streams.encode(text)
     if len(content) > settings.max_document_bytes:
         raise batches.too_large(settings)
-    values = {name: record.get(column) for name, column in roles.labels.items()}
+    values: dict[str, Any] = {name: record.get(column) for name, column in roles.labels.items()}
     if not roles.late.keys().isdisjoint(record):
         for column, name in roles.late.items():
             values[name] = values.get(name) or record.get(column)
