@@ -29,7 +29,7 @@ from datakit.cleaning.screening import Screen
 from datakit.cleaning.settings import DeduplicationSettings
 from datakit.cleaning.signatures import Sketcher
 from datakit.cleaning.verdicts import InputChecksum, Judge, Verdicts
-from datakit.runtime.run import Run
+from datakit.runtime.run import DataRun
 from datakit.runtime.tasks import Task
 from datakit.sources.corpus import TRAIN, SourcePortion
 
@@ -53,7 +53,7 @@ class Routed(msgspec.Struct):
 
 
 def find_duplicates(
-    run: Run, portions: Sequence[SourcePortion], screen: Screen, settings: DeduplicationSettings
+    run: DataRun, portions: Sequence[SourcePortion], screen: Screen, settings: DeduplicationSettings
 ) -> Sequence[Verdicts | None]:
     """Where each portion's duplicates are listed. With --dedup none, that is None."""
     if settings.dedup == "none" or not portions:
@@ -113,7 +113,9 @@ def _ranks(portion: SourcePortion, batch: pa.RecordBatch) -> Array:
     return ranks
 
 
-def _group(run: Run, folder: str, signed: list[Signed], firsts: list[int], keys_each: int) -> list[candidates.Grouped]:
+def _group(
+    run: DataRun, folder: str, signed: list[Signed], firsts: list[int], keys_each: int
+) -> list[candidates.Grouped]:
     key_files = [result.file for result in signed]
     keys = firsts[-1] * keys_each
     shares = candidates.shares(keys)
@@ -125,7 +127,7 @@ def _group(run: Run, folder: str, signed: list[Signed], firsts: list[int], keys_
     return run.stage("group", tasks)
 
 
-def _judge(run: Run, tasks: "_JudgingTasks", signed: list[Signed], members: int) -> list[SectionFile]:
+def _judge(run: DataRun, tasks: "_JudgingTasks", signed: list[Signed], members: int) -> list[SectionFile]:
     """Compare the candidates, in one task if they fit, and return the files that list the duplicates."""
     signed_files = [result.file for result in signed]
     member_bytes = members * candidates.MEMBER.itemsize + 1

@@ -18,7 +18,7 @@ from datakit.chats.columns import merged_columns
 from datakit.cleaning.scratch import SectionFile, from_batch, to_batch, write_sections
 from datakit.cleaning.screening import Screen
 from datakit.cleaning.verdicts import EXACT, NEAR, DuplicateMarker, Verdicts
-from datakit.runtime.run import Run
+from datakit.runtime.run import DataRun
 from datakit.runtime.tasks import Task
 from datakit.shards import ledger
 from datakit.shards.document_list import ListWriter
@@ -94,7 +94,7 @@ class WrittenPortion(msgspec.Struct):
 
 
 def write_output(
-    run: Run, corpus: Corpus, portions: Sequence[SourcePortion], screen: Screen, verdicts: Sequence[Verdicts | None]
+    run: DataRun, corpus: Corpus, portions: Sequence[SourcePortion], screen: Screen, verdicts: Sequence[Verdicts | None]
 ) -> Manifest:
     columns = choose_columns(corpus.schema, screen.chat)
     tasks = _OutputTasks(run.out, run.scratch("dropped"), screen, columns)

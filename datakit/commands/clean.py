@@ -15,7 +15,7 @@ from datakit.cleaning.writing import write_output
 from datakit.commands.settings import CleanCommand
 from datakit.inspecting.summary import log_warnings
 from datakit.runtime.outputs import Identity
-from datakit.runtime.run import Run, run_job
+from datakit.runtime.run import DataRun, run_job
 from datakit.settings import as_keywords, parse, recorded
 from datakit.shards.manifest import Manifest
 from datakit.sources.corpus import Corpus, Paths
@@ -33,7 +33,7 @@ def clean(*sources: Paths, **settings: Any) -> dict[str, Any]:
     corpus = Corpus(sources, command.source, command.reading, out, other_columns=True)
     benchmarks = Benchmarks(command.content.decontaminate, command.content.decontaminate_column)
 
-    def work(run: Run) -> Manifest:
+    def work(run: DataRun) -> Manifest:
         screen = Screen(command.filters, command.content.redact, benchmarks.save(run.scratch("strings")), chat)
         portions = corpus.portions(run)
         verdicts = find_duplicates(run, portions, screen, command.deduplication)

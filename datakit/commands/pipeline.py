@@ -29,7 +29,7 @@ from datakit.examples.settings import MakingSettings
 from datakit.inspecting.summary import log_warnings
 from datakit.packing.rounds import Packer, WrittenShards
 from datakit.runtime.outputs import Identity
-from datakit.runtime.run import Run, run_job
+from datakit.runtime.run import DataRun, run_job
 from datakit.runtime.tasks import Task
 from datakit.settings import as_keywords, recorded
 from datakit.shards.document_list import ListWriter
@@ -67,7 +67,7 @@ def make_examples(function: Callable[..., Any], sources: tuple[Paths, ...], give
     maker = kind.maker(encoder)
     formats = [format.describe() for format in kind.formats]
 
-    def write(run: Run) -> Manifest:
+    def write(run: DataRun) -> Manifest:
         tokenizer.save(storage.join(run.out, TOKENIZER))
         dropped_folder = run.scratch("dropped")
         portions, accounts = kind.divide(run, corpus.portions(run), dropped_folder)

@@ -11,7 +11,7 @@ import msgspec
 from datakit import storage
 from datakit.commands.settings import VerifySettings
 from datakit.errors import DatakitError, UsageError
-from datakit.runtime.run import Run, run_in_scratch
+from datakit.runtime.run import DataRun, run_in_scratch
 from datakit.runtime.settings import RunSettings
 from datakit.settings import parse
 from datakit.shards.output import Output, TokenOutput, open_output
@@ -62,7 +62,7 @@ def verify(folder: str | os.PathLike[str], source: bool | Paths = False, **setti
 def _run(verifier: Verifier, moved: list[Any], settings: RunSettings, overwrite: bool = False) -> Findings:
     """A cluster's jobs call this again, with the keyword `overwrite` that every command has."""
 
-    def work(run: Run) -> Any:
+    def work(run: DataRun) -> Any:
         return msgspec.to_builtins(verifier.verify(run, moved))
 
     again = functools.partial(_run, verifier, moved, settings)

@@ -13,7 +13,7 @@ import xxhash
 from datakit.examples.formats import Format
 from datakit.examples.reading import ExampleReader, IndexedExample, ParsedExample, S
 from datakit.examples.settings import InfillCommand, MakingSettings, TokenizeCommand
-from datakit.runtime.run import Run
+from datakit.runtime.run import DataRun
 from datakit.settings import from_recorded
 from datakit.shards.examples import Example, Examples
 from datakit.shards.ledger import Account, Ledger
@@ -84,7 +84,9 @@ class Kind(ABC, Generic[S]):
         """What the user must be told about a finished run."""
         return []
 
-    def divide(self, run: Run, portions: list[SourcePortion], folder: str) -> tuple[Sequence[Portion], list[Account]]:
+    def divide(
+        self, run: DataRun, portions: list[SourcePortion], folder: str
+    ) -> tuple[Sequence[Portion], list[Account]]:
         """The documents of each task. A kind whose examples hold several documents brings those together here.
 
         It also returns the accounts of the documents that it has dropped on the way, and listed in `folder`.

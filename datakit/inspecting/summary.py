@@ -54,7 +54,7 @@ WAYS_OUT = {
     "too_large": "Raise --max-document-bytes.",
     "other_language": "Check --lang.",
     "lfs_pointer": "Fetch the real files with `git lfs pull`.",
-    "unreadable": "Check the files' permissions and links.",
+    "unreadable": "The column detail of dropped.parquet gives each cause.",
     "broken_notebook": "No flag keeps these, so fix them in the source.",
     "credentials": "To keep them, add --keep-secrets.",
     "autosaved": "They are editors' backup copies, which no flag keeps.",

@@ -14,7 +14,7 @@ from datakit.errors import DatakitError
 from datakit.packing.rounds import Packer
 from datakit.packing.rows import StoredShard, lengths_of
 from datakit.runtime.outputs import saved_identity
-from datakit.runtime.run import Run
+from datakit.runtime.run import DataRun
 from datakit.runtime.tasks import Task
 from datakit.shards import document_list, ledger
 from datakit.shards.examples import id_dtype
@@ -79,7 +79,7 @@ class PackInputs:
                     f"--seq-len {seq_len}."
                 )
 
-    def pack(self, seq_len: int, seed: int, strategy: str, run: Run) -> TokenManifest:
+    def pack(self, seq_len: int, seed: int, strategy: str, run: DataRun) -> TokenManifest:
         """Write the rows, the tokenizer, and the lists of the kept and the dropped documents."""
         manifests = [output.manifest for output in self.outputs]
         labels = any(manifest.labels for manifest in manifests)
@@ -118,7 +118,7 @@ class PackInputs:
         self._joined_tokenizer.save(storage.join(out, TOKENIZER))
         return msgspec.structs.replace(entry, checksum=self._joined_tokenizer.checksum)
 
-    def _copy_lists(self, run: Run) -> dict[str, str]:
+    def _copy_lists(self, run: DataRun) -> dict[str, str]:
         """Copy the inputs' lists of documents, and return the new files with their checksums."""
         tasks = []
         for number, output in enumerate(self.outputs, 1):

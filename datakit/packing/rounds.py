@@ -22,7 +22,7 @@ import numpy as np
 from datakit.arrays.ragged import Ragged
 from datakit.packing.plan import RowPlan, best_fit, concat
 from datakit.packing.rows import StoredShard, gather, lengths_of, select
-from datakit.runtime.run import Run
+from datakit.runtime.run import DataRun
 from datakit.runtime.tasks import Task
 from datakit.shards.examples import Examples, shard_schema
 from datakit.shards.files import RowShape, shard_file, write_shard
@@ -57,7 +57,7 @@ class Packer:
     labels: bool
     strategy: str = "best-fit"
 
-    def pack(self, run: Run, stored: Sequence[StoredShard]) -> WrittenShards:
+    def pack(self, run: DataRun, stored: Sequence[StoredShard]) -> WrittenShards:
         """Pack the examples of these shards."""
         best_fit(np.ones(1, np.int64), self.seq_len, self.seed)  # Load numba once, for forked workers to inherit.
         if self.strategy == "concat":
@@ -84,14 +84,14 @@ class Packer:
             written.leftovers = [write_shard(self.out, file, split, batch.schema, [batch])]
         return written
 
-    def second_round(self, run: Run, results: Sequence[WrittenShards]) -> list[Shard]:
+    def second_round(self, run: DataRun, results: Sequence[WrittenShards]) -> list[Shard]:
         """Pack the leftovers in these results of the first round. Returns the shards of both rounds."""
         shards = [shard for result in results for shard in result.shards]
         shape = RowShape(shard_schema("examples", self.dtype, self.labels), self.seq_len)
         leftovers = [StoredShard(self.out, shard, shape) for result in results for shard in result.leftovers]
         return shards + self._pack_windows(run, leftovers, earlier=shards).shards
 
-    def _pack_windows(self, run: Run, stored: Sequence[StoredShard], earlier: Sequence[Shard]) -> WrittenShards:
+    def _pack_windows(self, run: DataRun, stored: Sequence[StoredShard], earlier: Sequence[Shard]) -> WrittenShards:
         """Pack all of `stored`, into shards that are numbered after `earlier`."""
         tasks = []
         for split, own in _by_split(stored).items():

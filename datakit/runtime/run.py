@@ -38,7 +38,9 @@ _MOST_BYTES_TO_REDO = 256 << 20  # Up to this size, a cheap stage takes only mom
 _KEPT = "Finished tasks are kept"
 
 
-class Run:
+class DataRun:
+    """A run as a data command sees it: stages of tasks, of which only the unfinished ones are run."""
+
     def __init__(self, out: str, settings: RunSettings, executor: Executor, owner_file: str) -> None:
         self.out = out
         self.settings = settings
@@ -106,7 +108,7 @@ def _result(task: Task[R], receipt: Receipt) -> R:
     return msgspec.json.decode(receipt.result, type=result_type)
 
 
-Work = Callable[[Run], Manifest]
+Work = Callable[[DataRun], Manifest]
 
 
 def run_job(out: str, settings: RunSettings, identity: Identity, work: Work, again: Callable[..., object]) -> Manifest:
@@ -133,7 +135,7 @@ def run_job(out: str, settings: RunSettings, identity: Identity, work: Work, aga
 
 
 def run_in_scratch(
-    scratch: str, settings: RunSettings, command: str, work: Callable[[Run], Any], again: Callable[..., object]
+    scratch: str, settings: RunSettings, command: str, work: Callable[[DataRun], Any], again: Callable[..., object]
 ) -> Any:
     """A run that makes no output, only a result of JSON values. `scratch` is a new folder, for the caller to remove."""
     job = Job(scratch, settings, command, again)
@@ -141,17 +143,17 @@ def run_in_scratch(
     with explaining_failures(scratch):
         try:
             with locked(scratch) as owner_file, contextlib.closing(executors.start(job)) as executor:
-                storage.write_json(result_file, work(Run(scratch, settings, executor, owner_file)))
+                storage.write_json(result_file, work(DataRun(scratch, settings, executor, owner_file)))
         except Detached as detached:
             detached.wait()
         return storage.read_json(result_file)
 
 
 @contextlib.contextmanager
-def temporary_run(workers: int | None = 1, seed: int = 0) -> Iterator[Run]:
+def temporary_run(workers: int | None = 1, seed: int = 0) -> Iterator[DataRun]:
     """A run on this machine that keeps nothing. With one worker, its tasks run in this process."""
     with tempfile.TemporaryDirectory(prefix="datakit-") as out, contextlib.closing(Local(workers)) as executor:
-        yield Run(out, RunSettings(workers=workers, seed=seed), executor, owner_file=out)
+        yield DataRun(out, RunSettings(workers=workers, seed=seed), executor, owner_file=out)
 
 
 def _starts_afresh(job: Job, identity: Identity) -> bool:
@@ -226,7 +228,7 @@ def _write(job: Job, identity: Identity, work: Work, owner_file: str) -> None:
         if saved_identity(job.out) is None:
             identity.save(job.out)
 
-        manifest = _run_stages(Run(job.out, job.settings, executor, owner_file), work)
+        manifest = _run_stages(DataRun(job.out, job.settings, executor, owner_file), work)
 
         outputs.remove_half_written(job.out, identity.splits)
         check_owner(job.out, owner_file)
@@ -235,7 +237,7 @@ def _write(job: Job, identity: Identity, work: Work, owner_file: str) -> None:
         write_manifest(job.out, manifest)
 
 
-def _run_stages(run: Run, work: Work) -> Manifest:
+def _run_stages(run: DataRun, work: Work) -> Manifest:
     try:
         return work(run)
     except (Stopped, storage.StorageError):

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from datakit import documents, storage
 from datakit.errors import DatakitError, UsageError
-from datakit.runtime.run import Run
+from datakit.runtime.run import DataRun
 from datakit.runtime.tasks import NothingToKeep
 from datakit.shards.manifest import InputEntry, Shard
 from datakit.sources import columns, formats, hub, scanning, streams
@@ -152,7 +152,7 @@ class Corpus:
         places = [described(given) for given in self._given]
         return [InputEntry(places, len(self._inputs), sum(input.size for input in self._inputs))]
 
-    def portions(self, run: Run, name: str = "") -> list[SourcePortion]:
+    def portions(self, run: DataRun, name: str = "") -> list[SourcePortion]:
         """Scan the inputs, and divide them into tasks. Each further corpus of a run needs a `name`."""
         if run.settings.executor != "local":
             self._saved.share(self._inputs, run.scratch("tables"))

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from datakit import documents, storage
 from datakit.errors import DatakitError
-from datakit.runtime.run import Run
+from datakit.runtime.run import DataRun
 from datakit.runtime.tasks import Task
 from datakit.sources import batches, columns
 from datakit.sources.formats import FORMATS, reader_of
@@ -42,7 +42,7 @@ class TaskScan(msgspec.Struct):
 
 
 def scan_all(
-    run: Run, name: str, inputs: Sequence[Input], settings: SourceSettings
+    run: DataRun, name: str, inputs: Sequence[Input], settings: SourceSettings
 ) -> tuple[dict[str, list[Extent]], pa.Schema]:
     """The extents of each input by its name, and the types of the tables' side columns.
 

@@ -27,7 +27,7 @@ from datakit.examples.kind import recorded_settings
 from datakit.examples.reading import ExampleReader, Mismatch, OriginalDocument
 from datakit.examples.repository.reading import repositories_and_paths
 from datakit.examples.settings import MakingSettings
-from datakit.runtime.run import Run
+from datakit.runtime.run import DataRun
 from datakit.runtime.tasks import Task
 from datakit.shards.ledger import read_listed
 from datakit.shards.manifest import InputEntry, Shard
@@ -87,7 +87,7 @@ class Verifier:
         cls.open.cache_clear()
         cls._index.cache_clear()
 
-    def verify(self, run: Run, moved: list[Any]) -> Findings:
+    def verify(self, run: DataRun, moved: list[Any]) -> Findings:
         """It stops after the first step that finds a problem."""
         output, checker = self.open()
         # Largest first: packing puts the shortest examples into the last shards, which would then run alone.
@@ -135,7 +135,7 @@ class Verifier:
             arrays += DigestTables.join([DigestWriter(self.has_moved).tables(), *parts])
         _save(self._file("index"), arrays)
 
-    def _compare_all(self, run: Run, output: TokenOutput, moved: list[Any]) -> Findings:
+    def _compare_all(self, run: DataRun, output: TokenOutput, moved: list[Any]) -> Findings:
         tasks: list[Task[Findings]] = []
         for position, entry in enumerate(output.manifest.inputs):
             corpus = _read_again(output, entry, moved)

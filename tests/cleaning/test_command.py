@@ -13,7 +13,7 @@ import xxhash
 import datakit
 from datakit import DatakitError, storage
 from datakit.errors import UsageError
-from datakit.runtime.run import Run
+from datakit.runtime.run import DataRun
 from tests.cleaning.support import code, contents, dropped, edited, kept, snapshot
 from tests.outputs import command, jsonl
 from tests.runtime.launcher import launcher
@@ -135,14 +135,14 @@ def test_any_workers_and_any_kill_give_the_same_bytes(corpus, tmp_path):
 
 
 def test_a_source_that_changes_between_the_readings_stops_the_run(tmp_path, monkeypatch):
-    source, stage = jsonl(tmp_path / "a.jsonl", [code(0), code(0)]), Run.stage
+    source, stage = jsonl(tmp_path / "a.jsonl", [code(0), code(0)]), DataRun.stage
 
     def meddle(run, name, tasks, **options):
         if name == "write":
             jsonl(source, [code(0), code(0).replace("int", "var")])
         return stage(run, name, tasks, **options)
 
-    monkeypatch.setattr(Run, "stage", meddle)
+    monkeypatch.setattr(DataRun, "stage", meddle)
     with pytest.raises(DatakitError, match="changed during the run"):
         datakit.clean(source, out=tmp_path / "out", workers=1)
     assert not list(tmp_path.glob("out/*/data-*")) + list(tmp_path.glob("out/manifest.json"))

@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 import datakit
-from datakit.runtime.run import Run
+from datakit.runtime.run import DataRun
 from datakit.runtime.tasks import Stopped
 from tests.cleaning.support import code, contents, dropped, duplicates, edited, jaccard, snapshot
 from tests.outputs import jsonl
@@ -150,7 +150,7 @@ def test_judging_in_parts_gives_the_same_bytes(clean, monkeypatch, tmp_path):
     monkeypatch.setattr("datakit.cleaning.candidates._KEYS_PER_TASK", 4000)
     monkeypatch.setattr("datakit.cleaning.candidates._MOST_DOCUMENTS_IN_MEMORY", 0)
     stages = {}
-    stage = Run.stage
+    stage = DataRun.stage
 
     def watch(run, name, tasks, **options):
         is_first_try = name not in stages
@@ -159,7 +159,7 @@ def test_judging_in_parts_gives_the_same_bytes(clean, monkeypatch, tmp_path):
             raise Stopped("The rest is resumed.")
         return stage(run, name, tasks, **options)
 
-    monkeypatch.setattr(Run, "stage", watch)
+    monkeypatch.setattr(DataRun, "stage", watch)
     with pytest.raises(Stopped):
         clean(texts, **settings, workers=2)
     datakit.clean(tmp_path / "a.jsonl", out=tmp_path / "out", workers=2, **settings)

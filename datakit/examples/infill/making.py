@@ -34,7 +34,7 @@ from datakit.examples.pieces import SPAN_MARGIN, SplitRules, split_documents
 from datakit.examples.reading import ExampleReader, S
 from datakit.examples.settings import SYNTAX, InfillCommand, InfillSettings
 from datakit.filters.rules import filter_documents, token_failures
-from datakit.runtime.run import Run
+from datakit.runtime.run import DataRun
 from datakit.shards.examples import IGNORED, Examples, id_dtype
 from datakit.shards.ledger import Account, Ledger
 from datakit.sources.corpus import Portion, SourcePortion
@@ -75,7 +75,9 @@ class InfillKind(Kind[InfillCommand]):
     def formats(self) -> list[Format]:
         return [self.format]
 
-    def divide(self, run: Run, portions: list[SourcePortion], folder: str) -> tuple[Sequence[Portion], list[Account]]:
+    def divide(
+        self, run: DataRun, portions: list[SourcePortion], folder: str
+    ) -> tuple[Sequence[Portion], list[Account]]:
         if not self.settings.infill.joins_files:
             return portions, []
         from datakit.examples.repository.regrouping import regroup

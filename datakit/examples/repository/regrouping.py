@@ -30,7 +30,7 @@ from datakit.examples.repository.imports import find_imports, import_order
 from datakit.examples.repository.reading import repositories_and_paths
 from datakit.examples.settings import InfillCommand
 from datakit.filters.rules import filter_documents
-from datakit.runtime.run import NothingToKeep, Run
+from datakit.runtime.run import DataRun, NothingToKeep
 from datakit.runtime.tasks import Task
 from datakit.shards.ledger import Account, Ledger
 from datakit.sources.batches import strings
@@ -138,7 +138,7 @@ class RepositoryPortion:
 
 
 def regroup(
-    run: Run, portions: list[SourcePortion], settings: InfillCommand, dropped_folder: str
+    run: DataRun, portions: list[SourcePortion], settings: InfillCommand, dropped_folder: str
 ) -> tuple[list[RepositoryPortion], list[Account]]:
     """The portions of the next stage, and the accounts of the documents that were dropped on the way."""
     folder = run.scratch("repositories")
