@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 from hypothesis import HealthCheck, settings
@@ -17,6 +18,11 @@ os.environ.update(
     MASTER_ADDR="127.0.0.1",
 )
 os.environ["OMP_NUM_THREADS"] = "1"  # Test processes share the cores, and torch's threads spin while they wait.
+
+# datakit syncs every file that it writes, which takes no time in memory.
+if os.path.isdir("/dev/shm") and not os.statvfs("/dev/shm").f_flag & os.ST_NOEXEC:  # noqa: SIM102
+    if shutil.disk_usage("/dev/shm").free > 12 << 30:
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 
 # A shell starts a background job with Ctrl-C ignored, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -122,7 +122,7 @@ def run_job(out: str, settings: RunSettings, identity: Identity, work: Work, aga
         raise UsageError(f"{out}: only this process can see it. Choose another --out, or --executor local.")
     job = Job(storage.absolute(out), settings, identity.command, again)  # Tasks may run in other folders.
     with explaining_failures(out), ending_on_sigterm():
-        if os.path.isfile(out) or not outputs.is_output(out):
+        if os.path.isfile(out) or (storage.list_names(out) and not outputs.is_output(out)):
             outputs.output_folder(out).check()
         is_finished = not _starts_afresh(job, identity) and _is_finished(out, identity)
         if is_finished and not storage.exists(storage.join(out, WORK)):

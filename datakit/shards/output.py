@@ -116,7 +116,7 @@ def _read_manifest(folder: str) -> Manifest:
     path = storage.join(folder, MANIFEST)
     try:
         data = storage.read_bytes(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise DatakitError(_why_no_manifest(folder)) from None
     except OSError as error:
         raise storage.explain(path, error) from None

@@ -99,7 +99,7 @@ def test_one_and_two_workers_write_the_same_bytes(project, tmp_path):
         (["infill", "--lang", "rust"], 1, "no matching file"),
         (["infill", "t.jsonl", "--lang", "rust"], 1, "no matching document"),
         (["infill", "t.jsonl", "--column", "\x1b[2Jbody"], 1, "\\x1b[2Jbody"),
-        (["infill", "--exclude", "caf\udce9"], 2, "not UTF-8"),
+        (["infill", "A.java", "--column", "caf\udce9"], 2, "not UTF-8"),
         (["infill", "--rate", "2"], 2, "--rate must be at most 1"),
         (["tokenize", "--overflow", "trunc"], 2, 'Did you mean "truncate"?'),
         (["infill", "--tokenizer", "./nope"], 1, "./nope: no such file"),
@@ -171,7 +171,7 @@ def test_an_output_with_nothing_kept_still_opens_and_packs(tmp_path):
     assert len(datasets.load_from_disk(tmp_path / "packed/train")) == 0
 
 
-def test_a_preset_that_drops_most_of_the_data_is_noted(tmp_path):
-    prose = jsonl(tmp_path / "d.jsonl", ["x = 1\n", "A long paragraph. " * 100, "Another one. " * 100])
-    manifest = datakit.infill(prose, out=tmp_path / "out", tokenizer=small.folder("gpt2"))
-    assert any(note.startswith("--filters code dropped 2 of 3 documents") for note in manifest["notes"])
+def test_a_filter_that_drops_most_of_the_data_is_noted(tmp_path):
+    source = jsonl(tmp_path / "d.jsonl", ["x = 1\n", ";;;", "!!!"])
+    warning = command("infill", source, "--tokenizer", small.folder("gpt2"), cwd=tmp_path).stderr
+    assert "2 of 3 documents" in warning and "low_alphanumeric" in warning

@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import sys
+import termios
 import threading
 import time
 
@@ -241,6 +242,7 @@ def test_a_script_without_a_main_guard_and_with_thread_pools(work, out, tmp_path
 
 def test_a_terminal_gets_a_bar_that_leaves_no_trace(work, out, stall):
     ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
     words, env = [*DATAKIT, *work.words("tokenize", out, workers=1)], os.environ | stall.env | {"TERM": "xterm"}
     with started(words, stderr=theirs, env=env) as process, open(ours, "rb", 0) as screen:
         os.close(theirs)

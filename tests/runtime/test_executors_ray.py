@@ -118,7 +118,7 @@ print(os.environ["HOME"], os.getenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"), ray.is
 
 def test_without_a_cluster_one_is_started_and_it_finishes_a_local_run(work, tmp_path):
     source, out = tmp_path / "a.jsonl", tmp_path / "out"
-    source.write_text('{"text": "%s"}\n' % ("word " * 200) * 500 + "{broken\n")
+    source.write_text("".join(f'{{"text": "{n} {"word " * 200}"}}\n' for n in range(500)) + "{broken\n")
     with pytest.raises(DatakitError, match="--on-error skip"):
         work.run("tokenize", out, source)
     stall = Stall(tmp_path)

@@ -155,7 +155,7 @@ def test_jobs_that_cannot_be_asked_about_block_nothing_and_write_nothing(work, o
 
 def test_a_tasks_error_reaches_the_submitter_and_is_not_retried(work, out, tmp_path):
     source = tmp_path / "a.jsonl"
-    source.write_text('{"text": "%s"}\n' % ("word " * 200) * 500 + "{broken\n")
+    source.write_text("".join(f'{{"text": "{n} {"word " * 200}"}}\n' for n in range(500)) + "{broken\n")
     with pytest.raises(DatakitError, match="--on-error skip"):
         work.run("tokenize", out, source)
     before = stamps(out / "train")

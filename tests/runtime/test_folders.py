@@ -148,7 +148,7 @@ def test_an_unfinished_folder_can_be_moved(work, out, earlier):
 
 def test_a_malformed_record_keeps_finished_tasks_for_a_run_that_skips_it(work, out, tmp_path):
     source = tmp_path / "a.jsonl"
-    source.write_text('{"text": "%s"}\n' % ("word " * 200) * 500 + "{broken\n")
+    source.write_text("".join(f'{{"text": "{n} {"word " * 200}"}}\n' for n in range(500)) + "{broken\n")
     with pytest.raises(DatakitError, match="--on-error skip"):
         work.run("tokenize", out, source)
     before = stamps(out / "train")
