@@ -154,7 +154,7 @@ def _too_many_chars(given: FilterInput) -> Details:
 
 def _long_line(given: FilterInput) -> Details:
     details = {}
-    for row in _without_prose(given, given.counts.longest_line > given.settings.max_line_length):
+    for row in _without_prose(given, statistics.has_longer_line(given.texts, given.settings.max_line_length or 0)):
         lines = re.split("\r\n|\r|\n", given.texts.text(row))
         longest = max(lines, key=len)
         where = f"Line {lines.index(longest) + 1:,} has {len(longest):,} characters"

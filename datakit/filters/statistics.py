@@ -7,7 +7,7 @@ import numpy as np
 
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged
-from datakit.arrays.utf8 import CARRIAGE_RETURN, LINE_FEED
+from datakit.arrays.utf8 import CARRIAGE_RETURN, LINE_FEED, starts_character
 
 LAST_ASCII = 0x7F
 LOWER_CASE_BIT = 0x20
@@ -26,6 +26,7 @@ _NINE = ord("9")
 _LOWER_A = ord("a")
 _LOWER_Z = ord("z")
 _AFTER_LAST_LETTER = 0x33480
+_BLOCK_BYTES = 1 << 15
 
 # For prose.
 _CODE_SYMBOLS = b"{}[]<>=;_|"
@@ -60,7 +61,6 @@ class Statistics(NamedTuple):
     alphanumeric: Array
     lines: Array
     line_characters: Array
-    longest_line: Array
     visible: Array  # Characters that are not white space.
 
     @property
@@ -94,73 +94,76 @@ def _character_classes() -> tuple[Array, Array]:
 
 @kernel
 def _measure(data: Array, offsets: Array, is_alphanumeric: Array, is_space: Array, table: Array) -> None:
-    """Fill `table[statistic, document]`, in the order of `Statistics`.
-
-    One pass counts the ASCII characters of each class. Another stops only at line ends and at other characters.
-    """
+    """Fill `table[statistic, document]`, in the order of `Statistics`."""
     for document in range(len(offsets) - 1):
         text = data[offsets[document] : offsets[document + 1]]
-        alphanumeric, visible, continuations, endings = _count_bytes(text)
-        lines = 0
-        longest = 0
-        line_start = 0
-        for i in range(len(text)):
-            byte = text[i]
-            if is_between(byte, CARRIAGE_RETURN + 1, LAST_ASCII):
-                continue
-            if byte == LINE_FEED or byte == CARRIAGE_RETURN:  # noqa: SIM109
-                ends_crlf = byte == LINE_FEED and i > 0 and text[i - 1] == CARRIAGE_RETURN
-                lines += not ends_crlf
-                longest = max(longest, i - line_start)
-                line_start = i + 1
-            elif byte >= TWO_BYTE_LEAD:
-                point, width = decode(text, i)
+        alphanumeric, visible, continuations, endings, pairs = _count_bytes(text)
+        for start in range(len(text) if continuations else 0):
+            if text[start] >= TWO_BYTE_LEAD:
+                point, _ = decode(text, start)
                 is_listed = point < len(is_space)
                 alphanumeric += is_listed and is_alphanumeric[point]
                 visible += not (is_listed and is_space[point])
-                line_start += width - 1  # So that `i - line_start` counts characters.
-        has_open_line = line_start < len(text)
+        has_open_line = len(text) > 0 and not _ends_line(text[-1])
         table[0, document] = len(text) - continuations
         table[1, document] = alphanumeric
-        table[2, document] = lines + has_open_line
+        table[2, document] = endings - pairs + has_open_line
         table[3, document] = len(text) - continuations - endings
-        table[4, document] = max(longest, len(text) - line_start)
-        table[5, document] = visible
+        table[4, document] = visible
 
 
 @kernel
-def _count_bytes(text: Array) -> tuple[int, int, int, int]:
-    """The alphanumeric and the visible ASCII characters, the bytes that continue a character, and the CRs and LFs.
+def _count_bytes(text: Array) -> tuple[int, int, int, int, int]:
+    """The alphanumeric and the visible ASCII characters, the later bytes of others, the CRs and LFs, and the CRLFs.
 
-    The loop has no branch and counts in 32 bits, so that it is vectorized.
+    The inner loops have no branch and count in 16 bits, so that they are vectorized.
     """
-    alphanumeric = np.int32(0)
-    visible = np.int32(0)
-    continuations = np.int32(0)
-    endings = np.int32(0)
-    for i in range(len(text)):
-        byte = text[i]
-        alphanumeric = np.int32(alphanumeric + (is_ascii_letter(byte) | is_ascii_digit(byte)))
-        visible = np.int32(visible + ((byte <= LAST_ASCII) & ~is_ascii_space(byte)))
-        continuations = np.int32(continuations + is_between(byte, LAST_ASCII + 1, TWO_BYTE_LEAD - 1))
-        endings = np.int32(endings + ((byte == LINE_FEED) | (byte == CARRIAGE_RETURN)))
-    return int(alphanumeric), int(visible), int(continuations), int(endings)
+    totals = np.zeros(5, np.int64)
+    for start in range(0, len(text), _BLOCK_BYTES):
+        block = text[start : start + _BLOCK_BYTES]
+        alphanumeric = visible = continuations = endings = pairs = np.uint16(0)
+        for i in range(len(block)):
+            byte = block[i]
+            alphanumeric = np.uint16(alphanumeric + _is_alphanumeric(byte))
+            visible = np.uint16(visible + ((byte <= LAST_ASCII) & ~is_ascii_space(byte)))
+            continuations = np.uint16(continuations + is_between(byte, LAST_ASCII + 1, TWO_BYTE_LEAD - 1))
+            endings = np.uint16(endings + _ends_line(byte))
+        following = text[start + 1 : start + 1 + _BLOCK_BYTES]
+        for i in range(len(following)):
+            pairs = np.uint16(pairs + ((block[i] == CARRIAGE_RETURN) & (following[i] == LINE_FEED)))
+        for place, count in enumerate((alphanumeric, visible, continuations, endings, pairs)):
+            totals[place] += count
+    return totals[0], totals[1], totals[2], totals[3], totals[4]
 
 
+@kernel
+def has_longer_line(texts: Ragged, limit: int) -> Array:
+    """Whether each text has a line of more than `limit` characters.
+
+    It looks `limit` bytes ahead, and goes back from there to the last line end. So it reads few bytes of most texts.
+    """
+    result = np.zeros(len(texts.offsets) - 1, np.bool_)
+    for document in range(len(result)):
+        text = texts.values[texts.offsets[document] : texts.offsets[document + 1]]
+        start = 0
+        while len(text) - start > limit and not result[document]:
+            end = start + limit
+            while end >= start and not _ends_line(text[end]):
+                end -= 1
+            if end < start:  # The line has that many bytes, and perhaps fewer characters.
+                characters = 0
+                end = start
+                while end < len(text) and not _ends_line(text[end]):
+                    characters += starts_character(text[end])
+                    end += 1
+                result[document] = characters > limit
+            start = end + 1
+    return result
+
+
+@kernel
 def count_digits(texts: Ragged) -> Array:
-    return _count_digits(texts.values, texts.offsets)
-
-
-def repeats_more_than(share: float, texts: Ragged, lines: Array) -> Array:
-    """Whether more than this share of each text is in lines that it has had before. `lines` counts each text's lines.
-
-    The share is of bytes, without indentation and line ends, so that lines such as `}` weigh little.
-    """
-    return _repeats_more_than(share, texts.values, texts.offsets, lines)
-
-
-@kernel
-def _count_digits(data: Array, offsets: Array) -> Array:
+    data, offsets = texts
     counts = np.zeros(len(offsets) - 1, np.int64)
     for document in range(len(counts)):
         text = data[offsets[document] : offsets[document + 1]]
@@ -172,7 +175,12 @@ def _count_digits(data: Array, offsets: Array) -> Array:
 
 
 @kernel
-def _repeats_more_than(share: float, data: Array, offsets: Array, lines: Array) -> Array:
+def repeats_more_than(share: float, texts: Ragged, lines: Array) -> Array:
+    """Whether more than this share of each text is in lines that it has had before. `lines` counts each text's lines.
+
+    The share is of bytes, without indentation and line ends, so that lines such as `}` weigh little.
+    """
+    data, offsets = texts
     result = np.zeros(len(lines), np.bool_)
     for document in range(len(lines)):
         text = data[offsets[document] : offsets[document + 1]]
@@ -191,7 +199,7 @@ def _repeats_more_than(share: float, data: Array, offsets: Array, lines: Array) 
                 continue
             start = at
             line_hash = np.uint64(0)
-            while at < size and text[at] != LINE_FEED and text[at] != CARRIAGE_RETURN:
+            while at < size and not _ends_line(text[at]):
                 line_hash = line_hash * _HASH_BASE + np.uint64(text[at])
                 at += _ONE
             if _add(seen, line_hash):
@@ -216,6 +224,7 @@ def _add(seen: Array, line_hash: np.uint64) -> bool:
     return True
 
 
+@kernel
 def encoded_bytes(texts: Ragged, wanted: Array) -> Array:
     """How many bytes are encoded data, for each text under the mask `wanted`. A regular expression is too slow.
 
@@ -224,11 +233,7 @@ def encoded_bytes(texts: Ragged, wanted: Array) -> Array:
     1. A word as long as a line of base64 or of bare hex. A line of slashes is none.
     2. A series of hex items with what lies between them. An item is `0x1F`, `\\x1f`, `\\u001f` or a dump's `1f`.
     """
-    return _encoded_bytes(texts.values, texts.offsets, wanted)
-
-
-@kernel
-def _encoded_bytes(data: Array, offsets: Array, wanted: Array) -> Array:
+    data, offsets = texts
     counts = np.zeros(len(wanted), np.int64)
     for document in range(len(wanted)):
         if wanted[document]:
@@ -276,6 +281,11 @@ def _is_hex_item(text: Array, start: int, stop: int) -> bool:
     letter = text[start] | LOWER_CASE_BIT
     is_escape = start > 0 and text[start - 1] == _BACKSLASH and letter in (_X, _U)
     return bool(is_escape or (text[start] == _ZERO and text[start + 1] | LOWER_CASE_BIT == _X))
+
+
+@kernel
+def _ends_line(byte: int) -> np.bool_:
+    return np.bool_((byte == LINE_FEED) | (byte == CARRIAGE_RETURN))
 
 
 @kernel

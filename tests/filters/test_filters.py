@@ -11,7 +11,7 @@ from datakit import documents
 from datakit.arrays.ragged import from_texts
 from datakit.filters.rules import filter_documents
 from datakit.filters.settings import FilterSettings
-from datakit.filters.statistics import measure
+from datakit.filters.statistics import has_longer_line, measure
 from tests import tokenizers as small
 from tests.outputs import examples, jsonl
 
@@ -29,12 +29,24 @@ def test_statistics_equal_plain_python(texts):
             sum(char.isalnum() for char in text),
             len(lines_of(text)),
             sum(map(len, lines_of(text))),
-            max(map(len, lines_of(text)), default=0),
             sum(not char.isspace() for char in text),
         )
         for text in texts
     ]
     assert list(zip(*measure(from_texts(texts)), strict=True)) == expected
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_statistics_of_a_long_text_count_each_line_once(shift):
+    text = "x" * shift + "é\r\n" * 70_000
+    counts = measure(from_texts([text]))
+    assert [column[0] for column in counts] == [len(text), 70_000 + shift, 70_000, 70_000 + shift, 70_000 + shift]
+
+
+@given(st.lists(st.text("aé€\r\n", max_size=30), max_size=4), st.integers(1, 8))
+def test_long_lines_are_found_as_plain_python_finds_them(texts, limit):
+    expected = [any(len(line) > limit for line in lines_of(text)) for text in texts]
+    assert has_longer_line(from_texts(texts), limit).tolist() == expected
 
 
 DOCUMENTS = {
