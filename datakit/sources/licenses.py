@@ -1,5 +1,6 @@
 """A document's license: from its table, else from its own SPDX line, else from the nearest license file."""
 
+import bisect
 import contextlib
 import functools
 import os
@@ -11,7 +12,8 @@ import pyarrow as pa
 import xxhash
 
 from datakit import documents, languages, storage
-from datakit.arrays.ragged import from_column
+from datakit.arrays.copying import take_ranges
+from datakit.arrays.ragged import Ragged, from_column, from_texts
 from datakit.sources.batches import strings
 from datakit.sources.inputs import parent
 
@@ -26,9 +28,8 @@ _HEADER_BYTES = 4096  # An SPDX line counts only this near to the start, and wit
 _SPDX_TAG = b"SPDX-License-Identifier:"
 _SPDX_ID = rb"\(*[A-Za-z0-9](?:[\w.+-]*[\w+])?\)*"
 _SPDX_LINE = re.compile(
-    rb"^(?:\xef\xbb\xbf|<\?php|dnl|REM|[^\w\n\"'`]|'[ \t]|\"\"\")*+"
-    rb"%s[ \t]*(%s(?: +(?i:AND|OR|WITH) +%s)*)" % (_SPDX_TAG, _SPDX_ID, _SPDX_ID),
-    re.MULTILINE,
+    rb"(?:\xef\xbb\xbf|<\?php|dnl|REM|[^\w\n\"'`]|'[ \t]|\"\"\")*+"
+    rb"%s[ \t]*(%s(?: +(?i:AND|OR|WITH) +%s)*)" % (_SPDX_TAG, _SPDX_ID, _SPDX_ID)
 )
 
 
@@ -47,7 +48,7 @@ def joined(licenses: Iterable[str | None]) -> str | None:
 
 def of_text(data: bytes) -> str | None:
     """The SPDX id of a license file."""
-    declared = _declared(data)
+    declared = _declared(from_texts([data])).get(0)
     if declared:
         return declared
     words = _COPYRIGHT_LINE.sub("", data.decode(errors="replace").lower()).split()
@@ -90,25 +91,31 @@ def from_spdx_lines(batch: pa.RecordBatch, overrule: bool) -> pa.RecordBatch:
     """The batch with the license that each document declares. It replaces a known one only if it may `overrule`."""
     if not overrule and not batch["license"].null_count:
         return batch
-    texts = from_column(batch["content"])
-    data = texts.values.tobytes()
-    places = []
-    place = data.find(_SPDX_TAG)
-    while place >= 0:
-        places.append(place)
-        place = data.find(_SPDX_TAG, place + 1)
-    if not places:
+    declared = _declared(from_column(batch["content"]))
+    if not declared:
         return batch
     found = batch["license"].to_pylist()
-    for row in set((np.searchsorted(texts.offsets, places, "right") - 1).tolist()):
+    for row, expression in declared.items():
         if overrule or found[row] is None:
-            found[row] = _declared(texts.item(row)[:_HEADER_BYTES].tobytes()) or found[row]
+            found[row] = expression
     return documents.with_column(batch, "license", strings(found))
 
 
-def _declared(data: bytes) -> str | None:
-    expressions = [_expression(written) for written in _SPDX_LINE.findall(data[:_HEADER_BYTES])]
-    return expressions[0] if len(set(expressions)) == 1 else joined(expressions)
+def _declared(texts: Ragged) -> dict[int, str | None]:
+    """What its SPDX lines say, for each text that has any."""
+    headers = take_ranges(texts.values, texts.offsets[:-1], np.minimum(texts.lengths, _HEADER_BYTES))
+    data = headers.values.tobytes()
+    offsets = headers.offsets.tolist()
+    declared: dict[int, list[str]] = {}
+    place = data.find(_SPDX_TAG)
+    while place >= 0:
+        row = bisect.bisect(offsets, place) - 1
+        line_start = max(data.rfind(b"\n", offsets[row], place) + 1, offsets[row])
+        line = _SPDX_LINE.match(data, line_start, offsets[row + 1])
+        if line:
+            declared.setdefault(row, []).append(_expression(line[1]))
+        place = data.find(_SPDX_TAG, place + 1)
+    return {row: own[0] if len(set(own)) == 1 else joined(own) for row, own in declared.items()}
 
 
 def _expression(written: bytes) -> str:
