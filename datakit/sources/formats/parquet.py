@@ -24,14 +24,15 @@ _FEW_ROWS = 8
 _MANY_ROWS = 256
 
 
-def _open(input: Input, dictionaries: list[str] | None = None) -> pq.ParquetFile:
-    """`dictionaries` are the stored columns that are not to be expanded."""
+def _open(input: Input, dictionaries: list[str] | None = None, footer: pq.FileMetaData | None = None) -> pq.ParquetFile:
+    """`dictionaries` are the stored columns that are not to be expanded. A `footer` is not parsed again."""
     with streams.noticing_damage():
         return pq.ParquetFile(
             streams.open_arrow(input),
             # Without a buffer size, a whole column chunk is read at once, and may be gigabytes.
             buffer_size=8 * streams.CHUNK if storage.is_url(input.location) else streams.CHUNK,
             pre_buffer=False,
+            metadata=footer,
             binary_type=None if dictionaries else pa.large_binary(),  # It would overrule the next.
             read_dictionary=dictionaries,
         )
@@ -199,7 +200,7 @@ def _safe_rows(input: Input, file: pq.ParquetFile, index: int, leaves: list[int]
     elif mean >= _LONG_ROW or streams.is_compressed(input):  # Opening a compressed file again would unpack it again.
         bound = max(bound, _FEW_ROWS)
     elif bound < min(wanted, _MANY_ROWS):
-        as_dictionaries = _open(input, [chunk.path_in_schema for chunk in repeating])
+        as_dictionaries = _open(input, [chunk.path_in_schema for chunk in repeating], file.metadata)
         first_row = next(as_dictionaries.reader.iter_batches(1, [index], leaves, use_threads=False), None)
         bound = _READ_BYTES // max(sum(map(_longest, first_row.columns if first_row else [])), 1)
     return max(min(bound, wanted), 1)
