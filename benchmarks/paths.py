@@ -105,7 +105,7 @@ def fragments(bench: Bench) -> Rows:
 def clean(bench: Bench) -> Rows:
     corpus = bench.corpora.parquet()
     script = bench.arm(python("benchmarks.dedup_rensa", corpus, bench.out / "peer.parquet", 2, "tuned"))
-    command = bench.arm(datakit("clean", corpus, "--filters", "none", "--out", bench.out, "--workers", 2))
+    command = bench.arm(datakit("clean", corpus, "--out", bench.out, "--workers", 2))
     peer, ours = bench.medians(script, command)
     yield "`clean`, 2 workers", against(ours, "the tuned `rensa` script", peer)
 
