@@ -10,13 +10,14 @@ import msgspec
 import numpy as np
 
 from datakit.arrays.kernels import Array
-from datakit.arrays.ragged import from_texts, offsets_of
+from datakit.arrays.ragged import Ragged, from_texts, read_only
 from datakit.examples.digests import DigestIndex, DigestWriter
 from datakit.examples.formats import Format
 from datakit.examples.settings import MakingSettings
 from datakit.shards.examples import IGNORED, Example, Examples
 from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import Tokenizer
+from datakit.tokenization.tokens import spell
 
 S = TypeVar("S", bound=MakingSettings)
 
@@ -61,9 +62,8 @@ class IndexedExample(msgspec.Struct, gc=False):
         return b"".join([self.decoded[self.offsets[each.start] : self.offsets[each.stop]] for each in ranges])
 
 
-def index_examples(examples: Examples, tokenizer: Tokenizer, encoder: Encoder | None) -> Iterator[IndexedExample]:
-    """With an `encoder`, they are decoded too. numpy works on many at once: each call costs more than a parse."""
-    widths = np.zeros(0) if encoder is None or encoder.spellings is None else encoder.spellings.lengths
+def index_examples(examples: Examples, tokenizer: Tokenizer, spellings: Ragged | None) -> Iterator[IndexedExample]:
+    """With `spellings`, they are decoded too. numpy works on many at once: each call costs more than a parse."""
     each = examples.each()
     changes = np.flatnonzero(np.diff(examples.ids.offsets[:-1] // _INDEXED_TOKENS)) + 1
     for first, stop in itertools.pairwise([0, *changes.tolist(), examples.ids.size]):
@@ -72,8 +72,9 @@ def index_examples(examples: Examples, tokenizer: Tokenizer, encoder: Encoder | 
         found_offsets = found.searchsorted(ids.offsets)
         positions = (found - np.repeat(ids.offsets[:-1], np.diff(found_offsets))).tolist()
         sentinel_ids = ids.values[found].tolist()
-        decoded = encoder.spell(ids.values) if encoder else b""
-        offsets = offsets_of(widths.take(ids.values) if encoder else []).data
+        spelled = from_texts([]) if spellings is None else spell(read_only(ids.values), spellings)
+        decoded = spelled.values.tobytes()
+        offsets = spelled.offsets.data
         for start, (low, high) in zip(ids.offsets.tolist(), itertools.pairwise(found_offsets.tolist()), strict=False):
             yield IndexedExample(*next(each), positions[low:high], sentinel_ids[low:high], decoded, offsets[start:])
 

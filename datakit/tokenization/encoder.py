@@ -138,7 +138,7 @@ class Encoder:
         """The text of these ids, with the implicit leading space if there is one."""
         if self.spellings is None:
             return self.tokenizer.reference.decode(ids.tolist(), skip_special_tokens=False).encode()
-        return spell(read_only(ids), *self.spellings).tobytes()
+        return spell(read_only(ids), self.spellings).values.tobytes()
 
     def tokenize(self, texts: Ragged, follows_cut: Array | bool = False) -> Tokens:
         """As `encode`, with each token's place in the text."""

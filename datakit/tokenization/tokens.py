@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged
 
+_ALWAYS_COPIED = 8  # Bytes. Few tokens are longer.
+
 
 class Tokens(NamedTuple):
     """A batch of documents and their ids.
@@ -73,7 +75,7 @@ def misspelled(texts: Ragged, ids: Ragged, spellings: Ragged, least_byte: int) -
     for i in range(len(wrong)):
         text = texts.values[texts.offsets[i] : texts.offsets[i + 1]]
         if _highest(text) >= least_byte:
-            spelled = spell(ids.values[ids.offsets[i] : ids.offsets[i + 1]], spellings.values, spellings.offsets)
+            spelled = spell(ids.values[ids.offsets[i] : ids.offsets[i + 1]], spellings).values
             wrong[i] = not np.array_equal(spelled[len(spelled) - len(text) :], text)  # An implicit space may lead.
     return wrong
 
@@ -87,19 +89,24 @@ def _highest(data: Array) -> np.uint8:
 
 
 @kernel
-def spell(ids: Array, letters: Array, letter_offsets: Array) -> Array:
-    """The bytes of these ids, where id `n` has `letters[letter_offsets[n]:letter_offsets[n + 1]]`."""
-    length = 0
-    for number in ids:
+def spell(ids: Array, spellings: Ragged) -> Ragged:
+    """The bytes of each of these ids.
+
+    The first bytes of every token are copied whatever its length, since a branch on that cannot be predicted. The next
+    token overwrites what was too much.
+    """
+    letters, letter_offsets = spellings
+    offsets = np.zeros(len(ids) + 1, np.int64)
+    for i, number in enumerate(ids):
         if number >= len(letter_offsets) - 1:
             raise IndexError("an id is not in the vocabulary")
-        length += letter_offsets[np.uint64(number + 1)] - letter_offsets[np.uint64(number)]
-    text = np.empty(length, np.uint8)
-    done = np.uint64(0)
-    for number in ids:
-        at = letter_offsets[np.uint64(number)]
-        while at < letter_offsets[np.uint64(number + 1)]:
-            text[done] = letters[np.uint64(at)]
-            done += np.uint64(1)
-            at += 1
-    return text
+        offsets[i + 1] = offsets[i] + letter_offsets[np.uint64(number + 1)] - letter_offsets[np.uint64(number)]
+    text = np.empty(offsets[-1] + _ALWAYS_COPIED, np.uint8)
+    for i, number in enumerate(ids):
+        start = letter_offsets[np.uint64(number)]
+        place = offsets[i]
+        for j in range(_ALWAYS_COPIED):
+            text[np.uint64(place + j)] = letters[np.uint64(min(start + j, len(letters) - 1))]
+        for j in range(_ALWAYS_COPIED, offsets[i + 1] - place):
+            text[np.uint64(place + j)] = letters[np.uint64(start + j)]
+    return Ragged(text[: offsets[-1]], offsets)

@@ -19,7 +19,6 @@ from datakit.shards.ledger import read_listed
 from datakit.shards.manifest import Shard
 from datakit.shards.output import DOCUMENTS, MANIFEST, TOKENIZER, Output, TokenOutput
 from datakit.shards.row_index import index_entries, index_file
-from datakit.tokenization.encoder import Encoder
 from datakit.tokenization.tokenizer import Tokenizer
 
 
@@ -73,8 +72,8 @@ class TokenChecker:
         self._tokenizer = Tokenizer.load(output.path(TOKENIZER))
         if self._tokenizer.checksum != output.manifest.tokenizer.checksum:
             raise DatakitError(f"{output.path(TOKENIZER)}: is not the tokenizer that made the shards. Copy it again.")
-        self._encoder = Encoder(self._tokenizer, "tokenizers") if rebuilds else None
-        if self._encoder and self._encoder.spellings is None:
+        self._spellings = self._tokenizer.spellings if rebuilds else None
+        if rebuilds and self._spellings is None:
             raise DatakitError(
                 f"{output.folder}: its tokenizer cannot give the exact text back, so no document can be rebuilt. "
                 "Leave out --source."
@@ -124,7 +123,7 @@ class TokenChecker:
         sentinels = 0
         infilled = 0
         documents = 0
-        for example in index_examples(examples, self._tokenizer, self._encoder):
+        for example in index_examples(examples, self._tokenizer, self._spellings):
             found = self.reader.read(example)
             if found is None:
                 raise _InvalidShard(f"piece {example.piece} of {example.source} has wrong sentinels or labels")
