@@ -70,9 +70,14 @@ def find(name: str) -> str:
     return found
 
 
-def describing_folder(checkpoint: str) -> str | None:
-    """The folder with its config and tokenizer: itself, or None for the earliest checkpoints, which have neither."""
-    return checkpoint if os.path.isfile(os.path.join(checkpoint, "config.json")) else None
+def has_config(checkpoint: str) -> bool:
+    """The earliest checkpoints have no config and no tokenizer."""
+    return os.path.isfile(os.path.join(checkpoint, "config.json"))
+
+
+def require_config(checkpoint: str) -> None:
+    if not has_config(checkpoint):
+        raise DatakitError(f"{checkpoint}: this early checkpoint has no config. Resume its run for a step to get one.")
 
 
 def read_state(checkpoint: str) -> CheckpointState:

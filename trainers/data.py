@@ -94,12 +94,12 @@ class TrainingData:
         earlier_rows = loader.rows_read(0)
         # The last batch of one epoch is filled from the next, which is not worth a warning.
         rows_before_last_step = loader.rows_read(steps - 1)
-        for source, (output, epochs) in enumerate(
-            zip(self.outputs, self.epochs_by_source(steps).values(), strict=True)
-        ):
+        epochs_by_source = self.epochs_by_source(steps)
+        for source, output in enumerate(self.outputs):
             if not self.is_mix and not earlier_rows[source]:
                 continue
             rows = epoch_rows(output, settings.split)
+            epochs = epochs_by_source[output.folder]
             text = f"{output.folder}: {loader.token_shares[source]:.1%} of the tokens, {epochs:.3g} epochs"
             if earlier_rows[source]:
                 text += f", going on after the {earlier_rows[source] / rows:.3g} epochs of earlier stages"

@@ -193,8 +193,8 @@ def read_json_of(model: str, name: str) -> dict[str, Any]:
 
 def load_config(name: str, changes: Sequence[str] = ()) -> Any:
     """A model's transformers config, with the `changes` of --model-config."""
-    if checkpoint.is_checkpoint(name) and not checkpoint.describing_folder(name):
-        raise DatakitError(f"{name}: this early checkpoint has no config. Resume its run for a step, which writes one.")
+    if checkpoint.is_checkpoint(name):
+        checkpoint.require_config(name)
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # The hub client, JSON and each config class all have errors of their own.

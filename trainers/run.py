@@ -312,9 +312,8 @@ class Run:
         if self.data.is_mix:
             self._metrics |= {f"epochs/{name}": value for name, value in self.data.epochs_by_source(self.step).items()}
         self._check_finite("loss", "The loss")
-        if (
-            self.settings.precision != "fp16"
-        ):  # There an overflow is routine: it skips the update, and lowers the scale.
+        # In fp16 an overflow is routine: it skips the update, and lowers the scale.
+        if self.settings.precision != "fp16":
             self._check_finite("grad_norm", "The gradient norm")
 
     def _check_finite(self, name: str, label: str) -> None:

@@ -240,7 +240,7 @@ def _first_release_names(model: Any) -> list[str]:
 
 def check_same_embeddings(folder: str, plan: ModelPlan) -> None:
     """For the trainers whose checkpoints cannot be loaded into a model with more embeddings."""
-    saved = load_config(folder).get_text_config().vocab_size if checkpoint.describing_folder(folder) else None
+    saved = load_config(folder).get_text_config().vocab_size if checkpoint.has_config(folder) else None
     if saved and saved < plan.vocab_size:
         raise DatakitError(
             f"{folder}: has {saved:,} embeddings, and the data's new sentinels need {plan.vocab_size:,}. "

@@ -1,6 +1,6 @@
 """Lists of lists as flat values plus offsets: the shape in which Arrow columns reach the kernels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,3 +129,18 @@ def replace_items(ragged: Ragged, items: dict[int, NDArray[Any]]) -> Ragged:
     parts.append(ragged.values[copied:])
     values = np.concatenate(parts, dtype=ragged.values.dtype)
     return Ragged(values if ragged.values.flags.writeable else read_only(values), offsets_of(lengths))
+
+
+def with_texts(column: pa.Array, texts: Mapping[int, bytes]) -> pa.Array:
+    """A large_string column with this UTF-8 in these rows. Arrow's own functions for it are slow to import."""
+    if not texts:
+        return column
+    changed = replace_items(from_column(column), {row: np.frombuffer(text, np.uint8) for row, text in texts.items()})
+    validity = None
+    if column.null_count:
+        bits = np.unpackbits(np.frombuffer(column.buffers()[0], np.uint8), bitorder="little")
+        is_valid = bits[column.offset : column.offset + len(column)]
+        is_valid[list(texts)] = 1
+        validity = pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    buffers = [validity, pa.py_buffer(changed.offsets), pa.py_buffer(changed.values)]
+    return pa.Array.from_buffers(pa.large_string(), len(column), buffers)

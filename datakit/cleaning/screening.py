@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from datakit import documents, storage
 from datakit.arrays.kernels import Array
-from datakit.arrays.ragged import Ragged, from_column, from_texts
-from datakit.arrays.strings import with_texts
+from datakit.arrays.ragged import Ragged, from_column, from_texts, with_texts
 from datakit.chats.values import chat_text, rewrite
 from datakit.cleaning.contamination import NOT_FOUND, SavedStrings, StringIndex
 from datakit.credentials.scrubbing import redact_emails

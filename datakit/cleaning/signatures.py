@@ -20,9 +20,9 @@ import xxhash
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged
 from datakit.arrays.randomness import draw, seed_key
+from datakit.arrays.utf8 import THREE_BYTE_LEAD, decode
 from datakit.cleaning.settings import DeduplicationSettings
 from datakit.cleaning.spaces import squeeze
-from datakit.filters.statistics import THREE_BYTE_LEAD, decode
 
 _BYTE_VALUES = 256
 _SHINGLES_AT_ONCE = 8  # In each pass over the signature.

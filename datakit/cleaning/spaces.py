@@ -15,7 +15,8 @@ import numpy as np
 
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged, read_only
-from datakit.filters.statistics import LAST_ASCII, is_ascii_space
+from datakit.arrays.utf8 import LAST_ASCII
+from datakit.filters.statistics import is_ascii_space
 
 _WORD_BYTES = 8
 _BLOCK_BYTES = 4096

@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from datakit import documents
 from datakit.arrays.kernels import Array
-from datakit.arrays.ragged import from_column, offsets_of, to_arrow, to_numpy
-from datakit.arrays.strings import with_texts
+from datakit.arrays.ragged import from_column, offsets_of, to_arrow, to_numpy, with_texts
 from datakit.chats.values import to_text
 from datakit.credentials import assignments, emails, files, layouts, passwords, private_keys, tokens
 from datakit.credentials.rules import Found, Syntax

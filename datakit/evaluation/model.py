@@ -69,8 +69,7 @@ class SavedModel:
         config_path = self.name
         if checkpoint.is_checkpoint(self.name):
             self._read = self._read_checkpoint
-            config_path = _describing_folder(self.name)
-            self.tokenizer_folder = config_path
+            checkpoint.require_config(self.name)
         elif os.path.isfile(os.path.join(self.name, _ADAPTER_CONFIG)):
             self._read = self._read_adapter
             with _loading(self.name):
@@ -134,16 +133,6 @@ class SavedModel:
         for parameter in model.parameters():  # `to` would round the rotary frequencies too.
             parameter.data = parameter.data.to(dtype)
         return model
-
-
-def _describing_folder(path: str) -> str:
-    folder = checkpoint.describing_folder(path)
-    if folder is None:
-        raise DatakitError(
-            f"{path}: is from release 0.1, and has no config or tokenizer. Resume its run for a step, which "
-            "writes them to OUT/final."
-        )
-    return folder
 
 
 @contextlib.contextmanager

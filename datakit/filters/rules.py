@@ -15,8 +15,7 @@ import pyarrow as pa
 
 from datakit import documents
 from datakit.arrays.kernels import Array
-from datakit.arrays.ragged import Ragged, from_column, from_texts, to_strings
-from datakit.arrays.strings import with_texts
+from datakit.arrays.ragged import Ragged, from_column, from_texts, to_strings, with_texts
 from datakit.filters import file_names, notices, statistics
 from datakit.filters.settings import FilterSettings, TokenFilterSettings
 from datakit.paths import PathIndex

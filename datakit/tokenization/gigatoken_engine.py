@@ -13,7 +13,7 @@ from datakit import memory
 from datakit.arrays.copying import concatenate, copy_ranges, take, take_ranges
 from datakit.arrays.kernels import Array, kernel
 from datakit.arrays.ragged import Ragged, offsets_of, replace_items
-from datakit.arrays.utf8 import FIRST_NON_ASCII
+from datakit.arrays.utf8 import FIRST_NON_ASCII, FOUR_BYTE_LEAD, decode
 from datakit.errors import DatakitError
 from datakit.tokenization.engines import Reference
 from datakit.tokenization.known_configs import overlaps, splits_digits
@@ -35,12 +35,7 @@ _CACHE_BYTES = 96 << 20
 _BOUNDARY_SEARCH_BYTES = 4096
 
 _ABOVE_BMP = 0x10000  # In a table of characters, this entry stands for all from here on.
-
-# The least first byte of a character with so many bytes, in UTF-8.
-_TWO_BYTES = 0xC0
-_THREE_BYTES = 0xE0
-_FOUR_BYTES = 0xF0
-_NEVER_USED = (0xC0, 0xC1)
+_NEVER_USED = (0xC0, 0xC1)  # In UTF-8.
 
 _BLOCK_BYTES = 256
 
@@ -175,7 +170,7 @@ def risky_characters(spec: Json) -> Array:
     for byte in missing_bytes(spec):
         if byte < FIRST_NON_ASCII:
             risky[byte] = True
-        elif byte < _FOUR_BYTES and byte not in _NEVER_USED:
+        elif byte < FOUR_BYTE_LEAD and byte not in _NEVER_USED:
             risky[FIRST_NON_ASCII:] = True
     return risky
 
@@ -205,9 +200,9 @@ def _risky_stretches(data: Array, offsets: Array, risky: Array, boundaries: Arra
             at = block_end
         while at < block_end:
             start = at
-            point, width = _character(data, start)
+            point, width = decode(data, start)
             at += width
-            if not risky[point]:
+            if not risky[min(point, _ABOVE_BMP)]:
                 continue
             while offsets[text + 1] <= start:
                 text += 1
@@ -229,16 +224,3 @@ def _is_plain(block: Array) -> bool:
         not_space = np.uint8(block[i] - ord("\t")) > ord("\r") - ord("\t")
         unusual = np.uint8(unusual | (np.uint8(not_printable) & np.uint8(not_space)))  # `|=` would widen it.
     return unusual == 0
-
-
-@kernel
-def _character(data: Array, at: int) -> tuple[int, int]:
-    """The table entry of the character that starts here, and its length in bytes."""
-    first = int(np.int64(data[at]))
-    if first >= _FOUR_BYTES:
-        return _ABOVE_BMP, 4
-    if first >= _THREE_BYTES:
-        return (first & 0x0F) << 12 | (data[at + 1] & 0x3F) << 6 | data[at + 2] & 0x3F, 3
-    if first >= _TWO_BYTES:
-        return (first & 0x1F) << 6 | data[at + 1] & 0x3F, 2
-    return first, 1
