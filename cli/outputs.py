@@ -24,7 +24,10 @@ _GROUPS_IN_TERMINAL = 25
 _GROUPS_IN_JSON = 1000
 
 _Group = Literal["repository", "language", "license", "file"]
-_Folder = Annotated[str, Argument(metavar="DIR")]
+
+
+def _default_folder() -> str:
+    return PACKED_OUT if storage.exists(PACKED_OUT) else EXAMPLES_OUT
 
 
 def inspect(
@@ -49,8 +52,7 @@ def inspect(
     """
     from datakit.shards.output import is_training_run
 
-    if not folders:
-        folders = [PACKED_OUT if storage.exists(PACKED_OUT) else EXAMPLES_OUT]
+    folders = folders or [_default_folder()]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The data may hold what the terminal's encoding lacks.
     decodes_rows = bool(rows) or samples is not None
@@ -132,7 +134,7 @@ def _show_step(
 
 @with_settings(VerifySettings)
 def verify(
-    folder: _Folder,
+    folder: Annotated[str | None, Argument(metavar="[DIR]")] = None,
     moved: Annotated[list[str] | None, Argument(metavar="[SOURCE]...")] = None,
     source: bool = Option(False, "--source", help="Also rebuild every kept document, and compare it with the input."),
     as_json: AsJson = False,
@@ -141,7 +143,8 @@ def verify(
 ) -> None:
     """Check an output's checksums, ids, lengths, sentinels and sums.
 
-    If the sources have moved since DIR was made, name them after --source.
+    DIR defaults to datakit-out/packed, or else datakit-out/examples. If the sources have moved since it was made, name
+    DIR, and name them after --source.
 
     Example: datakit verify datakit-out/packed --source
     """
@@ -149,6 +152,7 @@ def verify(
         raise UsageError("verify takes one DIR. To compare it with sources, put --source before them.")
     if quiet:
         log_only_errors()
+    folder = folder or _default_folder()
     checked = datakit.verify(folder, source=moved or source, **given(flags))
     if as_json:
         print(json.dumps(checked, indent=1))
@@ -163,7 +167,7 @@ def verify(
 
 
 @with_settings(ExportSettings)
-def export(folder: _Folder, **flags: Any) -> None:
+def export(folder: Annotated[str, Argument(metavar="DIR")], **flags: Any) -> None:
     """Write an output or a model in the format of another tool.
 
     DIR is an output of infill, tokenize, pack or clean. For --to gguf, it is a trained model, such as run/final.

@@ -70,7 +70,7 @@ def test_the_wheel_holds_every_file_of_the_packages(source, clone, wheel, tmp_pa
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_the_two_bare_commands_work_in_a_java_repository(way, clone, wheel, environment, tmp_path):
+def test_the_bare_commands_work_in_a_java_repository(way, clone, wheel, environment, tmp_path):
     package = wheel if way == "wheel" else f"git+{clone.as_uri()}"
     run(UV, "pip", "install", "--python", environment / "bin/python", "--reinstall-package", "llm-datakit", package)
     assert not list(environment.glob("lib/*/site-packages/torch"))
@@ -81,4 +81,5 @@ def test_the_two_bare_commands_work_in_a_java_repository(way, clone, wheel, envi
     (tmp_path / "pom.xml").write_text("<project/>")
     assert "1 read = 1 kept" in run(environment / "bin/datakit", "infill", "--lang", "java", cwd=tmp_path)
     assert "0 examples cut" in run(environment / "bin/datakit", "pack", cwd=tmp_path)
+    assert "was rebuilt, and matches" in run(environment / "bin/datakit", "verify", "--source", cwd=tmp_path)
     assert {example["source"] for example in examples(tmp_path / "datakit-out/packed")} == {"src/Main.java"}
