@@ -15,6 +15,7 @@ _SELECTION_TIMES = 3  # Copies of the corpus for measuring an option, so that st
 def main(bench: Bench) -> Rows:
     corpus = bench.corpora.parquet()
     floor, two_commands, one_command = _with_floor(bench, corpus, "java")
+    yield from _floor_rows(bench, "the corpus", floor)
     counts = bench.counts()
     yield "rows", f"{counts['rows']['fill']:.2%} full, {counts['examples']['cut']} examples cut"
     yield "round trip", measure(datakit("verify", bench.packed, "--source")).output.splitlines()[-1]
@@ -24,7 +25,6 @@ def main(bench: Bench) -> Rows:
     losses = f"discards {printed(usual, 'discarded'):.0%} of the tokens, cuts {printed(usual, 'cut'):.0%}"
     yield "`datasets.map` recipe", f"{shown(usual)}; {losses} of its infill examples"
     yield "datatrove, tokenizing only", shown(datatrove)
-    yield from _floor_rows(bench, "the corpus", floor)
     for name, ours in (("`infill`, then `pack`", two_commands), ("`infill --pack`", one_command)):
         yield name, f"{against(ours, 'datatrove', datatrove)}; {ours.seconds / floor.seconds:.2f} times the floor"
     bench.chart = {
