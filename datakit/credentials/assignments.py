@@ -166,22 +166,26 @@ _CLOSE = r"""["'`\]*\\]*"""
 _OPEN = r"""\\*["'`]"""
 _GAP = r"(?:\s|\\+[nrt\r\n])*"
 _PASSWORD_NAME = rf"(?i:passw|passphrase|pwd|secret|api_?key)[\w.-]*{_CLOSE}\)?[ \t]*"
-_ANY_NAME = rf"(?i:{KEYWORDS})[\w-]*{_CLOSE}"
+_REST_OF_NAME = rf"[\w-]*{_CLOSE}"
 _OPERATOR = r"(?:(?:: *[&\w.\[\]?]+|string|String|\[\d*\]) *)?(?:[:=(,|?<][=>|?-]*|\)? ?or)"
 _ASSIGNED = rf"[?!|]*=(?:[^\s=]{{6}}|[=>]*{_GAP}(?:[^\s;(),.]{{6}}|\S*[\d!#$%&*@^]|Field|\(?{_GAP}{_OPEN}))"
 _BEFORE_VALUE = rf"[ \t]*(?:{_OPERATOR}{_GAP}(?:[\w\[\]:.]*\({_GAP}|[bruLN@{{\[]|r#)?|[ \t]){_OPEN}+"
 _RANDOM = r"(?:\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]{2}|[a-z][A-Z][a-z][A-Z]|[a-z]{16})"
 _VERY_RANDOM = r"(?:\d[A-Za-wyz]+\d|[a-z][A-Z]{2}[a-z]+[A-Z\d]|[A-Z][a-z][A-Z][a-z]{0,2}[A-Z\d]|[a-z]\d[A-Z]{2})"
+# These make one hint, since Hyperscan follows up each "key" in a text once for every hint that starts with it.
+_AFTER_KEYWORD = (
+    rf"{_REST_OF_NAME}{_BEFORE_VALUE}[\w+/=.~:|-]*{_RANDOM}",
+    rf"{_REST_OF_NAME}(?:=|:\**\s+(?:- )?|:-|>)[\w+/=.~-]{{10}}",
+    rf"{_REST_OF_NAME}(?:[ \t]*[:?]?=| is:?| [|-])?[ \t]+[\w+/-]*{_VERY_RANDOM}",
+    rf"{_REST_OF_NAME}(?:</\w+>|[:>])?(?:[\s,{{<\"'\\]|\\n|android:)+{_VALUE_FIELD}\\*\"? *[:=>]",
+    r"\w*[ =:]*&(?:quot|#39);",
+)
 _HINTS = (
     rf"{_PASSWORD_NAME}(?:[:>]|\\u003d|{_ASSIGNED}|is:? \S*[\d!\"'`A-Z]|As |string =|\{{ get|\[\d*\] *=)",
     rf"{_PASSWORD_NAME}(?:[({{|?:]+|or|<-|{_METHOD})?\s*@?{_OPEN}[^\s\"']{{6}}",
     rf"{_PASSWORD_NAME},\s*(?:default *= *|@)?{_OPEN}[^\s\"']+{_OPEN}[,)\]]",
     rf"(?i:pass|_pw|psk){_CLOSE}(?:=|:| +=>?){_GAP}[^\s;]{{6}}",
-    rf"{_ANY_NAME}{_BEFORE_VALUE}[\w+/=.~:|-]*{_RANDOM}",
-    rf"{_ANY_NAME}(?:=|:\**\s+(?:- )?|:-|>)[\w+/=.~-]{{10}}",
-    rf"{_ANY_NAME}(?:[ \t]*[:?]?=| is:?| [|-])?[ \t]+[\w+/-]*{_VERY_RANDOM}",
-    rf"{_ANY_NAME}(?:</\w+>|[:>])?(?:[\s,{{<\"'\\]|\\n|android:)+{_VALUE_FIELD}\\*\"? *[:=>]",
-    rf"(?i:{KEYWORDS})\w*[ =:]*&(?:quot|#39);",
+    rf"(?i:{KEYWORDS})(?:{'|'.join(_AFTER_KEYWORD)})",
     r"(?:requirepass|masterauth|bindpw|rootpw|PASSWORD|login \S+ password|-storepass|-keypass) [^-=<]",
     r"--[a-z-]*(?:pass|password|token|secret|key) ",
 )
