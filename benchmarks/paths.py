@@ -8,6 +8,7 @@ from benchmarks.bench import Bench
 from benchmarks.corpora import DEEP_FILES
 from benchmarks.measuring import Measured, datakit, measure, python
 from benchmarks.rows import Rows, against, printed, shown
+from datakit.shards.output import open_tokens
 from datakit.tokenization.known_configs import PRE_TOKENIZERS
 
 _ROW_GROUPS = 20_000
@@ -54,7 +55,8 @@ def workers(bench: Bench) -> Rows:
 def deepseek(bench: Bench) -> Rows:
     """codegen25's vocabulary with DeepSeek's patterns, and V4's overlapping tokens. Those decide the engine."""
     coder = [*map(_split, _DEEPSEEK_CODER_PATTERNS), pre_tokenizers.Digits(individual_digits=True)]
-    newer = [_split(str(pattern)) for pattern in PRE_TOKENIZERS["DeepSeek V3"].steps]
+    # The model's file has the line breaks themselves in its patterns, and gigatoken knows them only in that form.
+    newer = [_split(str(each).replace(r"\r\n", "\r\n")) for each in PRE_TOKENIZERS["DeepSeek V3"].steps]
     corpus = bench.corpora.parquet()
     for name, steps in (("DeepSeek Coder", coder), ("DeepSeek V4", newer)):
         tokenizer = Tokenizer.from_file(str(bench.codegen25 / "tokenizer.json"))
@@ -69,7 +71,8 @@ def deepseek(bench: Bench) -> Rows:
 
         arms = (bench.peer("peers.floor", corpus, bench.codegen25), bench.infill_packed(corpus, "--tokenizer", file))
         floor, ours = bench.medians(*arms)
-        yield f"{name}'s pattern: `infill --pack`", _times(ours, "the floor", floor)
+        engine = open_tokens(bench.packed).manifest.tokenizer.engine
+        yield f"{name}'s pattern: `infill --pack`", f"{_times(ours, 'the floor', floor)}; on {engine}"
 
 
 def _split(pattern: str) -> pre_tokenizers.Split:
