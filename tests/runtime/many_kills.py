@@ -71,7 +71,8 @@ def strike(folder, all_words, wanted, compared=snapshot):
         seconds = {}
         for name, words in [*all_words.items()] * 2:
             started = time.monotonic()
-            assert launch(words(out, 1)).wait()[0] == 0
+            status, stderr = launch(words(out, 1)).wait()
+            assert status == 0, stderr
             seconds[name] = min(time.monotonic() - started, seconds.get(name, math.inf))
             shutil.rmtree(out)
         while kills.total() < wanted:
@@ -98,6 +99,7 @@ def model_and_answers(out):
 
 
 def main(wanted):
+    os.environ["OMP_NUM_THREADS"] = "1"  # The launcher forks after torch has run, which its threads do not survive.
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         of_adapt = wanted // 25  # Each takes far longer.
