@@ -64,7 +64,10 @@ def train(rows: Path, model: str, tokens: float, out: Path, arguments: argparse.
 
 
 def make_stand_in(code: Path, folder: Path, arguments: argparse.Namespace) -> str:
-    """Teach the model Qwen's prefix-first format, until it ends nine in ten answers by itself.
+    """Teach the model Qwen's prefix-first format, until it can stand in for one that was pretrained on infilling.
+
+    It must end nine in ten answers by itself. It learns that long before it learns to infill, so it must also complete
+    as many lines as the original model does from left to right, with token healing.
 
     Editor examples teach it where to stop, and what snippets look like. Short examples with random spans teach it to
     go on from inside a token, as a model that was pretrained on infilling can.
@@ -98,14 +101,16 @@ def make_stand_in(code: Path, folder: Path, arguments: argparse.Namespace) -> st
                 data=mix,
                 sentinel_lr_factor=10,
             )
-            samples = min(arguments.samples, 200)
-            scores, _ = evaluate(final, code, valid_fraction=0.05, **scoring_flags(arguments) | {"samples": samples})
-            save(note, scores.tasks["cursor"])
+            flags = scoring_flags(arguments) | {"samples": min(arguments.samples, 200), "valid_fraction": 0.05}
+            scores, _ = evaluate(final, code, against=arguments.model, **flags)
+            assert scores.against is not None
+            original = {"exact_match_of_original": scores.against.base.tasks["cursor"].exact_match}
+            save(note, msgspec.structs.asdict(scores.tasks["cursor"]) | original)
         cursor = msgspec.json.decode(note.read_bytes())
-        if cursor["stopped"] >= _STOPS_BY_ITSELF:
+        if cursor["stopped"] >= _STOPS_BY_ITSELF and cursor["exact_match"] >= cursor["exact_match_of_original"]:
             break
     else:
-        print(f"warning: the stand-in ends only {cursor['stopped']:.0%} of its answers by itself", file=sys.stderr)
+        sys.exit(f"The stand-in is too weak: {cursor}. To use it anyway, give --base {final} and another WORK_DIR.")
     save(finished, cursor | {"tokens": number * arguments.stand_in_tokens})
     return str(final)
 
