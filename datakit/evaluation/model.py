@@ -33,7 +33,7 @@ _ADAPTER_CONFIG = "adapter_config.json"
 _GPU_BATCH_SIZE = 32
 _CPU_BATCH_SIZE = 8  # A process that runs out of main memory is usually killed, and gets no second try.
 
-# All but cuDNN's, which corrupts generation on B200 for models with few key-value heads (PyTorch issue 193893).
+# All but cuDNN's, which corrupts generation on B200 for models with few key-value heads.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ATTENTION_CACHES = (DynamicLayer, DynamicSlidingWindowLayer)
 
