@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from datakit import storage
 from datakit.errors import DatakitError, UsageError
-from datakit.sources import columns
+from datakit.sources import side_columns
 from datakit.sources.inputs import Input, stat
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -151,6 +151,6 @@ def _from_pandas(column: Any) -> pa.Array:
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, UnicodeError, OverflowError):  # Objects of several types.
-        return columns.from_values(
+        return side_columns.from_values(
             [None if missing else value for value, missing in zip(column, column.isna(), strict=True)]
         )

@@ -15,7 +15,7 @@ from datakit.errors import DatakitError, UsageError
 from datakit.runtime.run import DataRun
 from datakit.runtime.tasks import NothingToKeep
 from datakit.shards.manifest import InputEntry, Shard
-from datakit.sources import columns, formats, hub, scanning, streams
+from datakit.sources import columns, formats, hub, scanning, side_columns, streams
 from datakit.sources.arguments import Paths, SavedTables, described, path_list, source_list
 from datakit.sources.discovery import discover
 from datakit.sources.formats import TABLES
@@ -158,8 +158,8 @@ class Corpus:
             self._saved.share(self._inputs, run.scratch("tables"))
         with self._keeping_notes():
             found, side_types = scanning.scan_all(run, name, self._inputs, self._source)
-        others = columns.public_fields(side_types, columns.OTHER)
-        tested = columns.public_fields(side_types, columns.TESTED)
+        others = side_columns.public_fields(side_types, columns.OTHER)
+        tested = side_columns.public_fields(side_types, columns.TESTED)
         self.schema = pa.schema([*documents.SCHEMA, *others.values()])
         inputs = [input for input in self._inputs if input.name in found]
         target = self._settings.task_bytes or _SMALLEST_TASK

@@ -14,7 +14,7 @@ from datakit import credentials, documents
 from datakit.arrays.ragged import from_column
 from datakit.arrays.randomness import content_keys, seed_key
 from datakit.errors import DatakitError
-from datakit.sources import batches, columns, licenses, scanning
+from datakit.sources import batches, columns, licenses, scanning, side_columns
 from datakit.sources.formats import TABLES
 from datakit.sources.inputs import FILE, TRAIN, VALIDATION, Extent, Input
 from datakit.sources.settings import ReadingSettings, SourceSettings
@@ -57,7 +57,7 @@ class SourcePortion:
     contents: PortionContents
     source: SourceSettings
     settings: ReadingSettings
-    others: dict[str, pa.Field] = field(default_factory=dict)  # The run's side columns: see `columns`.
+    others: dict[str, pa.Field] = field(default_factory=dict)  # The run's side columns: see `side_columns`.
     tested: dict[str, pa.Field] = field(default_factory=dict)
 
     @property
@@ -76,11 +76,11 @@ class SourcePortion:
             if input.tested and self.source.where:
                 from datakit.sources import where
 
-                passes = where.passes(self.source.where, batch, columns.conform(batch, input, self.tested))
+                passes = where.passes(self.source.where, batch, side_columns.conform(batch, input, self.tested))
                 batch = documents.drop(batch, ~passes, documents.WHERE)
             own = {name: batch[name] for name in batch.schema.names if not name.startswith(columns.SIDE)}
             attributes = {name: own.pop(name) for name in documents.ATTRIBUTES if name in own}
-            batch = batches.from_columns(own | columns.conform(batch, input, self.others) | attributes)
+            batch = batches.from_columns(own | side_columns.conform(batch, input, self.others) | attributes)
             yield batch if self.source.keep_secrets else credentials.scrub(batch, self.source.chat)
 
     def _batches(self) -> Iterator[tuple[Input, pa.RecordBatch]]:

@@ -17,7 +17,7 @@ from datakit import documents, storage
 from datakit.errors import DatakitError
 from datakit.runtime.run import DataRun
 from datakit.runtime.tasks import Task
-from datakit.sources import batches, columns
+from datakit.sources import batches, columns, side_columns
 from datakit.sources.formats import FORMATS, reader_of
 from datakit.sources.inputs import FILE, Damaged, Extent, Input, check_unchanged, collecting_notes, note, watching
 from datakit.sources.settings import SourceSettings
@@ -75,7 +75,7 @@ def scan_all(
         for message in scanned.notes:
             note(message)
     types = [pa.ipc.read_schema(pa.py_buffer(scanned.side_types)) for scanned in scans]
-    return found, columns.unify([*types, columns.partition_types(scanned_inputs)])
+    return found, side_columns.unify([*types, side_columns.partition_types(scanned_inputs)])
 
 
 def _plan(inputs: Sequence[Input]) -> list[_Ranges]:
@@ -154,7 +154,7 @@ class _Scanner:
         reader = reader_of(input)
         if not hasattr(reader, "schema"):
             for batch in reader.read(input, extent, self._settings):
-                self._add_types(columns.side_types(batch, FORMATS[input.format].is_all_text))
+                self._add_types(side_columns.side_types(batch, FORMATS[input.format].is_all_text))
         elif extent.rows_before == 0:
             schema = reader.schema(input)
             roles = columns.of_schema(input, schema, self._settings)
@@ -162,11 +162,11 @@ class _Scanner:
             self._add_types(pa.schema({key: flat.field(name).type for key, name in roles.side.items()}))
 
     def _add_types(self, types: pa.Schema) -> None:
-        self.side_types = columns.unify([self.side_types, types])
+        self.side_types = side_columns.unify([self.side_types, types])
 
     def _spooled(self, input: Input, batch: pa.RecordBatch) -> Extent:
         self.documents_left -= len(batch)
-        self._add_types(columns.side_types(batch, FORMATS[input.format].is_all_text))
+        self._add_types(side_columns.side_types(batch, FORMATS[input.format].is_all_text))
         sink = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:

@@ -22,7 +22,7 @@ from datakit.arrays import ragged
 from datakit.chats import layouts
 from datakit.chats.values import Unusable
 from datakit.documents import BATCH_BYTES, EXCLUDED, OTHER_LANGUAGE
-from datakit.sources import batches, columns, notebooks, streams, walking
+from datakit.sources import batches, columns, notebooks, side_columns, streams, walking
 from datakit.sources.batches import SourceDocument, strings
 from datakit.sources.columns import ColumnRoles
 from datakit.sources.formats import FORMATS, NumberedRecord
@@ -230,7 +230,9 @@ def _documents(
                 except BadDocument as bad:
                     document = batches.dropped(number, f"{input.name}:{line}", bad)
                 if (input.tested or input.keeps_others) and isinstance(record, dict):
-                    document.side_values = columns.side_values(record, side_among(tuple(record)), roles, is_all_text)
+                    document.side_values = side_columns.side_values(
+                        record, side_among(tuple(record)), roles, is_all_text
+                    )
                 document.file_number = file_number
                 yield document
     except Damaged as damage:
@@ -312,7 +314,7 @@ def from_documents(input: Input, found: Iterable[SourceDocument], settings: Sour
         file_numbers = np.array([document.file_number for document in held], np.int64)
         arrays = batches.to_columns(held)
         if input.tested or input.keeps_others:
-            arrays |= columns.from_records([document.side_values or {} for document in held])
+            arrays |= side_columns.from_records([document.side_values or {} for document in held])
         yield _labelled(input, numbers, file_numbers, arrays, settings)
 
 
