@@ -14,9 +14,6 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from benchmarks.corpora import Corpora
 
 TUNING_MODULE = "jdk.jfr"
@@ -36,21 +33,17 @@ def jdk_folder(given: Path | None) -> Path:
     return Corpora(Path("build/bench/corpora").resolve(), given).folder()
 
 
-def write_other_code(jdk: Path, table: Path) -> None:
+def other_code(jdk: Path) -> list[str]:
     """As many random Java files as Python files."""
     stdlib = Path(sysconfig.get_path("stdlib"))
-    rows = [*_sample("jdk", jdk, "*.java", {TUNING_MODULE}), *_sample("python", stdlib, "*.py", _NOT_LIBRARY)]
-    unfinished = table.with_suffix(".tmp")
-    pq.write_table(pa.Table.from_pylist(rows), unfinished)
-    unfinished.rename(table)
+    return [*_sample(jdk, "*.java", {TUNING_MODULE}), *_sample(stdlib, "*.py", _NOT_LIBRARY)]
 
 
-def _sample(repository: str, root: Path, pattern: str, left_out: set[str]) -> Iterator[dict[str, str]]:
+def _sample(root: Path, pattern: str, left_out: set[str]) -> Iterator[str]:
     paths = [file.relative_to(root) for file in root.rglob(pattern) if file.stat().st_size <= _LARGEST_FILE]
     paths = sorted(path for path in paths if left_out.isdisjoint(path.parts))
     for path in sorted(random.Random(0).sample(paths, min(len(paths), _FILES_OF_EACH_LANGUAGE))):
-        text = _LICENSE.sub("", (root / path).read_text(errors="replace"))
-        yield {"repository": repository, "path": str(path), "content": text}
+        yield _LICENSE.sub("", (root / path).read_text(errors="replace"))
 
 
 def check_out(repository: str, clones: Path) -> Path:
