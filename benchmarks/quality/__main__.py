@@ -4,9 +4,10 @@
     python -m benchmarks.quality WORK_DIR arms       compare ways to fine-tune it on one repository, at equal computing
     python -m benchmarks.quality WORK_DIR test       run `adapt` on three other repositories, and pool the gain
 
-The best arm is the one with the lowest loss, unless its exact match is clearly lower than another's. Make it adapt's
-default before `test`, which runs `adapt` as it is. With --base, a model that was pretrained on infilling takes the
-stand-in's place. Each model and score that is finished in WORK_DIR is kept, so the same command resumes.
+The best arm is the one with the lowest loss, unless its exact match is clearly lower than another's. An arm that no
+flag of datakit gives must also be clearly better than those that one does. Make the best arm adapt's default before
+`test`, which runs `adapt` as it is. With --base, a model that was pretrained on infilling takes the stand-in's place.
+Each model and score that is finished in WORK_DIR is kept, so the same command resumes.
 """
 
 import argparse

@@ -24,20 +24,20 @@ CONTEXT_WEIGHT = 0.2
 class Arm(NamedTuple):
     loss: str | None  # "middle" or "file", as --train-on takes them, or "weighted". None is the base, untrained.
     seq_len: int = SHORT_ROW
-    context: str = "none"
+    context: str = "none"  # In training. In long rows every model is scored with snippets, as servers send them.
     plain_text_first: bool = False
-    lr: float = 1e-3
 
 
-# The arms of each row length are compared with the first of them.
+# The arms of each row length are compared with the first of them, and with the best.
 ARMS = {
     "base": Arm(None),
     "middle": Arm("middle"),
     "file": Arm("file"),
     "weighted": Arm("weighted"),
     "plain text, then middle": Arm("middle", plain_text_first=True),
-    "middle, low rate": Arm("middle", lr=3e-4),
-    "file, low rate": Arm("file", lr=3e-4),
+    "long, base": Arm(None, LONG_ROW),
+    "long, no snippets": Arm("file", LONG_ROW),
+    "long, snippets": Arm("file", LONG_ROW, context="related"),
 }
 
 
@@ -65,7 +65,7 @@ def train_arm(arm: Arm, base: str, cleaned: Path, seed: int, folder: Path, argum
             "global_batch_size": batch_size,
             "micro_batch_size": batch_size,
             "lora_rank": 16,
-            "lr": arm.lr,
+            "lr": 1e-3,
             "warmup_steps": 5,
             "beta2": 0.95,
             "precision": arguments.precision,

@@ -61,7 +61,6 @@ def make_stand_in(arguments: argparse.Namespace) -> str:
 
 
 def compare_arms(base: str, arguments: argparse.Namespace) -> None:
-    """A model is scored with snippets if it was trained with them."""
     _served_tokenizer(base, arguments)
     jobs = [(name, seed, base, arguments) for name in arguments.arms for seed in arguments.seeds]
     runs: dict[str, list[Answers]] = {name: [] for name in arguments.arms}
@@ -71,20 +70,25 @@ def compare_arms(base: str, arguments: argparse.Namespace) -> None:
     for seq_len in sorted({ARMS[name].seq_len for name in runs}):
         names = [name for name in ARMS if name in runs and ARMS[name].seq_len == seq_len]
         cursors = _in_all(run for name in names for run in runs[name])
+        scores = {
+            name: task_scores([run[cursor] for run in runs[name] for cursor in cursors], too_long=0) for name in names
+        }
+        first, best = names[0], min(names, key=lambda name: scores[name].loss)
         title = f"Rows of {seq_len}, seeds {arguments.seeds}. {_counts(cursors)}"
-        _print_heading(title, "model", "exact match", "gain, in points", "loss", "change", "stopped")
-        for name in names:
-            scores = task_scores([run[cursor] for run in runs[name] for cursor in cursors], too_long=0)
-            gain, change = _differences(runs[name], runs[names[0]], cursors) if name != names[0] else ("", "")
-            _print_row(name, f"{scores.exact_match:.1%}", gain, f"{scores.loss:.3f}", change, f"{scores.stopped:.0%}")
+        _print_heading(title, "model", "exact match", "gain", "against the best", "loss", "against the best", "stopped")
+        for name, own in scores.items():
+            gain = _differences(runs[name], runs[first], cursors)[0] if name != first else ""
+            exact, loss = _differences(runs[name], runs[best], cursors) if name != best else ("", "")
+            _print_row(name, f"{own.exact_match:.1%}", gain, exact, f"{own.loss:.3f}", loss, f"{own.stopped:.0%}")
 
 
 def _run_arm(name: str, seed: int, base: str, arguments: argparse.Namespace) -> Answers:
     arm = ARMS[name]
     cleaned = _tuning_code(arguments)
     folder = arguments.work / "arms" / _file_name(f"{name} {seed}")
-    samples = arguments.samples // 2 if arm.seq_len == LONG_ROW else arguments.samples
-    flags = _scoring_flags(arm.seq_len, samples, arguments) | {"context": arm.context}
+    flags = _scoring_flags(arm.seq_len, arguments.samples, arguments)
+    if arm.seq_len == LONG_ROW:
+        flags |= {"samples": arguments.samples // 2, "context": "related"}
     if not arm.loss:
         return _score(folder, base, cleaned, flags | {"tokenizer": _served_tokenizer(base, arguments)})
     if (folder / "answers.json").exists():
