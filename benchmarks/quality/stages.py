@@ -37,6 +37,7 @@ def make_stand_in(arguments: argparse.Namespace) -> str:
     if not model.exists():
         code = corpora.other_code(corpora.jdk_folder(arguments.jdk))
         distillation = Distillation(arguments.model, code)
+        torch.set_float32_matmul_precision("medium" if arguments.precision == "bf16" else "highest")
         distillation.train(arguments.stand_in_steps, arguments.workers)
         distillation.save(work / "unfinished")
         (work / "unfinished").rename(model)
