@@ -36,8 +36,8 @@ ARMS = {
     "weighted": Arm("weighted"),
     "plain text, then middle": Arm("middle", plain_text_first=True),
     "long, base": Arm(None, LONG_ROW),
-    "long, no snippets": Arm("file", LONG_ROW),
-    "long, snippets": Arm("file", LONG_ROW, context="related"),
+    "long, no snippets": Arm("middle", LONG_ROW),
+    "long, snippets": Arm("middle", LONG_ROW, context="related"),
 }
 
 
