@@ -132,7 +132,7 @@ def editor(bench: Bench) -> Rows:
     """Editor examples repeat their files' text, so the arms are compared by the tokens that they write in a second."""
     corpus = bench.corpora.parquet()
     arms = {"": (), "`--preset editor`": ("--preset", "editor")}
-    arms["`--preset editor --context none`"] = ("--preset", "editor", "--context", "none")
+    arms["`--preset editor --context related`"] = related = ("--preset", "editor", "--context", "related")
     tokens = {}
 
     def run(name: str) -> Measured:
@@ -145,8 +145,8 @@ def editor(bench: Bench) -> Rows:
         wall = tokens[name] / ours.seconds / (tokens[""] / plain.seconds)
         cpu = tokens[name] / ours.cpu_seconds / (tokens[""] / plain.cpu_seconds)
         yield name, f"{shown(ours)}; {wall:.2f} times the tokens a second of `infill --pack` ({cpu:.2f} by CPU time)"
-    many = bench.infill_packed(bench.corpora.large_repository(), "--preset", "editor")()
-    yield "`--preset editor`, a repository of 100,000 files", shown(many)
+    many = bench.infill_packed(bench.corpora.large_repository(), *related)()
+    yield "`--preset editor --context related`, a repository of 100,000 files", shown(many)
 
 
 def _with_floor(bench: Bench, corpus: Path, lang: str) -> list[Measured]:

@@ -117,6 +117,8 @@ class Stages:
             self._eval_flags.setdefault("max_new_tokens", min(self._eval_flags["seq_len"] // 4, _LONGEST_LINE))
         if self._eval_flags["seq_len"] < _SHORTEST_ROW_WITH_SNIPPETS:
             self._eval_flags.setdefault("context", "none")
+        elif "format" not in flags.infill:  # llama.vim sends snippets, however the model was trained.
+            self._eval_flags.setdefault("context", "related")
         if "lang" in flags.clean:  # Without it, `eval` would pass over the prose that was asked for.
             self._eval_flags.setdefault("lang", flags.clean["lang"])
 

@@ -18,7 +18,7 @@ SPAN_MODES = ("char", "token", "line", "syntax")
 CHAR, TOKEN, LINE, SYNTAX = range(4)
 EDITOR = "editor"  # This value of --spans asks for another kind of example, so it does not mix with the modes.
 
-PRESETS: dict[str, dict[str, Any]] = {"editor": {"spans": EDITOR, "train_on": "middle", "context": "related"}}
+PRESETS: dict[str, dict[str, Any]] = {"editor": {"spans": EDITOR, "train_on": "middle"}}
 
 # Editor examples overlap, so a byte of text can become two tokens, and a task holds all of them to pack them.
 _EDITOR_TASK_BYTES = 4 << 20
@@ -123,8 +123,6 @@ def with_implied(given: dict[str, Any]) -> dict[str, Any]:
     values = PRESETS.get(given.get("preset", ""), {}) | given
     is_editor = values.get("spans", "").strip() == EDITOR
     trains_on_middle = values.get("train_on") == "middle"
-    if not is_editor and "context" not in given:
-        values.pop("context", None)
     implied: dict[str, Any] = {}
     if is_editor or trains_on_middle:
         implied["rate"] = 1.0  # A plain example has no middle.

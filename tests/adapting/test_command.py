@@ -21,6 +21,7 @@ from datakit import storage
 from datakit.adapting import stages
 from datakit.adapting.report import Report, Verdict, summary
 from datakit.errors import DatakitError
+from datakit.evaluation.model import LoadedModel
 from datakit.evaluation.scoring import evaluate
 from datakit.shards import document_list
 from datakit.trainers.checkpoint import find, read_state
@@ -63,9 +64,9 @@ def write_repository(folder, numbers, functions=8):
         (folder / f"<b>{number}.py").write_text(f"{text}key = '{SECRET}'\n")
 
 
-def write_model(folder, tokenizer):
+def write_model(folder, tokenizer, positions=128):
     size = Tokenizer.from_file(f"{tokenizer}/tokenizer.json").get_vocab_size()
-    support.make_model(folder, vocab_size=size, max_position_embeddings=128, initializer_range=0.02)
+    support.make_model(folder, vocab_size=size, max_position_embeddings=positions, initializer_range=0.02)
     shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
 
 
@@ -112,6 +113,24 @@ def test_the_stages_leave_ordinary_outputs(first):
     manifest = json.loads(Path("adapted/data/manifest.json").read_text())
     assert (manifest["kind"], manifest["formats"][0]["name"], manifest["settings"]["draws"]) == ("packed", "qwen", 3)
     assert Path("adapted/adapter/adapter_config.json").exists()
+
+
+def test_long_rows_are_trained_without_snippets_and_both_models_are_scored_with_them(tmp_path, monkeypatch):
+    write_model(tmp_path / "base", tokenizers.folder("qwen2"), positions=2048)
+    decode = Tokenizer.from_file(str(tmp_path / "base/tokenizer.json")).decode
+    prompts = []
+    complete = LoadedModel.complete
+
+    def noting(model, queries, *others):
+        prompts.extend(decode(query.prompt, False).partition("<|fim_prefix|>")[0] for query in queries)
+        return complete(model, queries, *others)
+
+    monkeypatch.setattr(LoadedModel, "complete", noting)
+    (tmp_path / "one.toml").write_text(QUICK.replace("steps = 4", "steps = 1").replace("samples = 16", "samples = 2"))
+    datakit.adapt("my-repo", model=tmp_path / "base", out=tmp_path / "out", seq_len=2048, config=tmp_path / "one.toml")
+    assert settings_of(tmp_path / "out", "data")["context"] == "none"
+    with_snippets = [before for before in prompts if "--- snippet ---" in before]
+    assert [with_snippets.count(before) for before in set(with_snippets)] == [2, 2]  # Two masks, for two models.
 
 
 def test_the_report_has_the_scores_that_eval_gives(first):
@@ -306,7 +325,7 @@ def test_the_manuals_config_reaches_each_stage_and_too_short_times_are_named_at_
     opening = caplog.text.partition("Stage 1")[0]
     assert "too short to learn" in opening and "too short to tell" in opening
     assert settings_of("adapted-32", "clean")["threshold"] == 0.8
-    assert settings_of("adapted-32", "data")["context"] == "none"
+    assert settings_of("adapted-32", "data")["context"] == "related"
     assert json.loads(Path("adapted-32/adapter/adapter_config.json").read_text())["r"] == 32
     report = json.loads(Path("adapted-32/report.json").read_text())
     assert report["training"]["steps"] == 1

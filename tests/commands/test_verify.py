@@ -108,7 +108,9 @@ def test_the_command_takes_sources_that_have_moved_and_fails_with_status_1(out, 
     assert (result.returncode, SHARD in result.stderr, "Traceback" in result.stderr) == (1, True, False)
 
 
-@pytest.mark.parametrize("flags", [{}, {"repo_level": True, "format": "qwen"}, {"preset": "editor", "draws": 2}])
+@pytest.mark.parametrize(
+    "flags", [{}, {"repo_level": True, "format": "qwen"}, {"preset": "editor", "context": "related", "draws": 2}]
+)
 def test_many_tasks_find_what_one_does(tmp_path, monkeypatch, flags):
     monkeypatch.setattr("datakit.verifying.tasks._TASK_BYTES", 1)
     monkeypatch.setattr("datakit.sources.corpus._SMALLEST_TASK", 3000)

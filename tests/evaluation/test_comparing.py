@@ -168,7 +168,9 @@ def test_a_wrong_benchmark(work, tmp_path):
 
 def test_an_editor_model_is_asked_as_it_was_trained(work, tmp_path, monkeypatch):
     source = editor.write_files(tmp_path / "shop", editor.shop(4))
-    datakit.infill(source, preset="editor", tokenizer=work / "plain", out=tmp_path / "data", workers=1)
+    datakit.infill(
+        source, preset="editor", context="related", tokenizer=work / "plain", out=tmp_path / "data", workers=1
+    )
     folder = make_model(tmp_path / "model", tmp_path / "data/tokenizer")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2048}))

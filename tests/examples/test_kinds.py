@@ -9,7 +9,11 @@ from tests.examples.editor.support import shop, write_files
 from tests.examples.support import GITHUB_TOKEN, Speller, counts, run
 from tests.outputs import examples
 
-KINDS = {"file": {"rate": 0}, "repository": {"repo_level": True, "rate": 0}, "editor": {"preset": "editor"}}
+KINDS = {
+    "file": {"rate": 0},
+    "repository": {"repo_level": True, "rate": 0},
+    "editor": {"preset": "editor", "context": "related"},
+}
 
 
 def listed(out):

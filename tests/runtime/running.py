@@ -30,7 +30,7 @@ TIMEOUT = 300
 VARIANTS = {
     "infill --pack": {"pack": True},
     "infill --repo-level": {"repo_level": True, "format": "qwen", "fill_rows": True, "pack": True},
-    "infill --preset": {"preset": "editor", "draws": 2, "middles": 3, "pack": True},
+    "infill --preset": {"preset": "editor", "context": "related", "draws": 2, "middles": 3, "pack": True},
 }
 
 

@@ -45,9 +45,9 @@ class ServedModel:
         return next((int(config[key]) for key in _CONTEXT_KEYS if config.get(key)), _USUAL_CONTEXT)
 
     @property
-    def editor_context(self) -> str | None:
-        """The --context of its editor examples, if it was trained on such."""
-        return self.tokenizer.config.get(EDITOR_CONTEXT)
+    def is_editor(self) -> bool:
+        """Whether it was trained on editor examples."""
+        return EDITOR_CONTEXT in self.tokenizer.config
 
     @property
     def has_leading_space(self) -> bool:
@@ -118,7 +118,7 @@ def serving_notes(model: ServedModel) -> list[str]:
     difference = serving_difference(model.format)
     if difference:
         found.append(f"{difference} {way_out}")
-    if model.has_leading_space and model.editor_context is None:
+    if model.has_leading_space and not model.is_editor:
         found.append(f"Servers put a space before each text of a prompt, which only editor examples have. {way_out}")
     return found
 

@@ -27,7 +27,7 @@ _LONGEST_ANSWER = 256
 _ANSWERS_IN_CONTEXT = 16
 
 _SERVER = f"http://127.0.0.1:{PORT}"
-# Editor examples have up to five snippets of ten lines. llama.vim cuts chunks of half its setting.
+# Five snippets of ten lines, as with --context related. llama.vim cuts chunks of half its setting.
 _VIM_CHUNKS = {"ring_n_chunks": 5, "ring_chunk_size": 20}
 _MOST_BYTES_IN_TOKEN = 16  # On average over a prompt, even if it is mostly indentation.
 # Zed takes no template, only the name of one of its own. These are its names for our formats.
@@ -83,8 +83,7 @@ def client_files(model: ServedModel) -> dict[str, str]:
     """By name, the files from which Ollama, Tabby, Continue, llama.vim and Zed learn how to prompt the model."""
     if model.format is None:
         return {}
-    is_editor = model.editor_context is not None
-    template = functools.partial(prompt_template, model.format, model.tokenizer.vocab, is_editor)
+    template = functools.partial(prompt_template, model.format, model.tokenizer.vocab, model.is_editor)
     tabby = {"prompt_template": template("{prefix}", "{suffix}")}
     files = {
         MODELFILE: _modelfile(template, model.stop_tokens),
@@ -130,9 +129,7 @@ def _continue_config(template: Template, stop_tokens: list[str]) -> str:
 
 def _vim_config(model: ServedModel) -> str:
     settings: dict[str, str | int] = {"endpoint_fim": f"{_SERVER}/infill"}
-    if model.editor_context == "none":
-        settings["ring_n_chunks"] = 0
-    elif model.editor_context:
+    if model.is_editor:
         settings |= _VIM_CHUNKS
     return f"let g:llama_config = {json.dumps(settings)}\n"
 

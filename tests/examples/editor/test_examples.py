@@ -32,7 +32,7 @@ def with_tokens(name, folder, *tokens):
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     out = tmp_path_factory.mktemp("real") / "out"
-    manifest = infill(STDLIB_JSON, out, lang="python", filters="none", preset="editor", context="none")
+    manifest = infill(STDLIB_JSON, out, lang="python", filters="none", preset="editor")
     return out, manifest, requests(out)
 
 
@@ -88,7 +88,7 @@ def test_the_ids_are_those_that_llama_cpp_builds(tmp_path, name, extra):
     files = shop(6)
     out = tmp_path / "out"
     tokenizer = with_tokens(name, tmp_path / "tokenizer", *extra)
-    manifest = infill(write_files(tmp_path / "shop", files), out, tokenizer, preset="editor")
+    manifest = infill(write_files(tmp_path / "shop", files), out, tokenizer, preset="editor", context="related")
     assert datakit.verify(out, source=True)["documents"] == 6
     reference = small.reference(out / "tokenizer")
     space = " " if name == "mistral" else ""
@@ -163,7 +163,7 @@ def test_mellum_is_known_by_its_vocabulary_and_not_by_its_path(tmp_path):
 def test_train_on_file_leaves_out_just_what_stands_before_the_file(tmp_path, name, extra):
     source = write_files(tmp_path / "shop", shop(6))
     tokenizer = with_tokens(name, tmp_path / "tokenizer", *extra)
-    flags = {"preset": "editor", "format": "qwen"}
+    flags = {"preset": "editor", "context": "related", "format": "qwen"}
     infill(source, tmp_path / "middle", tokenizer, **flags, train_on="middle")
     counts = infill(source, tmp_path / "file", tokenizer, **flags, train_on="file")["counts"]
     first_sentinel = small.reference(tmp_path / "file/tokenizer").token_to_id("<|fim_prefix|>")
@@ -176,6 +176,14 @@ def test_train_on_file_leaves_out_just_what_stands_before_the_file(tmp_path, nam
         trained += len(ids) - start
     assert counts["tokens"]["trained"] == trained < counts["tokens"]["out"]
     assert datakit.verify(tmp_path / "file", source=True)["documents"] == 6
+
+
+def test_the_preset_has_snippets_only_if_asked(tmp_path):
+    source = write_files(tmp_path / "shop", shop(6))
+    infill(source, tmp_path / "preset", preset="editor")
+    infill(source, tmp_path / "related", preset="editor", context="related")
+    assert {bool(request.before) for request in requests(tmp_path / "preset")} == {False}
+    assert {bool(request.before) for request in requests(tmp_path / "related")} == {False, True}
 
 
 def test_a_flag_overrides_the_preset(tmp_path):
@@ -195,7 +203,7 @@ def test_a_flag_overrides_the_preset(tmp_path):
         ({"spans": "editor", "repo_level": True}, "add --context related"),
         ({"train_on": "file"}, "is for editor examples"),
         ({"context": "related"}, "Add --spans editor"),
-        ({"preset": "editor", "format": "codegen"}, "cannot send the format codegen"),
+        ({"preset": "editor", "context": "related", "format": "codegen"}, "cannot send the format codegen"),
         ({"preset": "editor", "seq_len": 12}, "Give at least"),
     ],
 )
@@ -208,7 +216,8 @@ def test_snippets_are_related_and_never_of_the_own_file_a_copy_or_a_held_out_one
     files = shop()
     files["copy.py"] = files["part0/f0.py"]
     out = tmp_path / "out"
-    infill(write_files(tmp_path / "shop", files), out, preset="editor", valid_fraction=0.3, seq_len=4096)
+    source = write_files(tmp_path / "shop", files)
+    infill(source, out, preset="editor", context="related", valid_fraction=0.3, seq_len=4096)
     held_out = {request.source for request in requests(out, "validation")}
     assert held_out and not any(request.before for request in requests(out, "validation"))
     related = 0
@@ -226,7 +235,7 @@ def test_snippets_are_related_and_never_of_the_own_file_a_copy_or_a_held_out_one
 
 def test_no_snippet_comes_from_another_repository(tmp_path):
     rows = [{"content": text, "path": path, "repo": f"r{i % 2}"} for i, (path, text) in enumerate(shop().items())]
-    infill(jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out", preset="editor", task_bytes=3000)
+    infill(jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out", preset="editor", context="related", task_bytes=3000)
     quoted = [(each, re.findall(r"file(\d+)\.", each.before)) for each in requests(tmp_path / "out")]
     assert any(numbers for _, numbers in quoted)
     for request, numbers in quoted:
@@ -244,7 +253,7 @@ def test_every_format_can_be_verified(tmp_path, format):
 @pytest.mark.parametrize("file", ["part0/f0.py", "part1/f1.py"])
 def test_verify_notices_a_changed_file(tmp_path, file):
     source = write_files(tmp_path / "shop", shop(2))
-    infill(source, tmp_path / "out", preset="editor")
+    infill(source, tmp_path / "out", preset="editor", context="related")
     (source / file).write_text((source / file).read_text().replace("value", "valve"))
     with pytest.raises(datakit.DatakitError, match=f"{file}: differs"):
         datakit.verify(tmp_path / "out", source=True)
@@ -260,7 +269,7 @@ def test_any_text_gives_true_excerpts_or_a_reason(tmp_path_factory, texts, name,
     folder = tmp_path_factory.mktemp("any")
     rows = [{"content": text, "path": f"{i}.c"} for i, text in enumerate([*texts, "int x;\n"])]
     source = jsonl(folder / "in.jsonl", rows)
-    manifest = infill(source, folder / "out", name, preset="editor", filters="none", seq_len=seq_len)
+    manifest = infill(source, folder / "out", name, preset="editor", context="related", filters="none", seq_len=seq_len)
     assert datakit.verify(folder / "out", source=True)["documents"] == manifest["counts"]["documents"]["kept"] > 0
 
 
@@ -268,5 +277,13 @@ def test_any_text_gives_true_excerpts_or_a_reason(tmp_path_factory, texts, name,
 def test_any_number_of_workers_gives_the_same_bytes(tmp_path):
     source = write_files(tmp_path / "shop", shop())
     for workers in (1, 3):
-        infill(source, tmp_path / str(workers), preset="editor", pack=True, task_bytes=4000, workers=workers)
+        infill(
+            source,
+            tmp_path / str(workers),
+            preset="editor",
+            context="related",
+            pack=True,
+            task_bytes=4000,
+            workers=workers,
+        )
     assert shard_bytes(tmp_path / "1") == shard_bytes(tmp_path / "3") != {}

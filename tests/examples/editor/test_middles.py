@@ -16,7 +16,7 @@ FLAGS = {"lang": "python", "filters": "none", "preset": "editor", "middles": 6}
 
 def test_earlier_middles_end_their_lines_and_only_the_last_has_a_stop_token(tmp_path):
     out = tmp_path / "out"
-    manifest = infill(STDLIB_JSON, out, **FLAGS, context="none", seq_len=512)
+    manifest = infill(STDLIB_JSON, out, **FLAGS, seq_len=512)
     tokenizer = small.reference(out / "tokenizer")
     layout = r"<\|fim_suffix\|>(.*)<\|fim_prefix\|>(.*)<\|endoftext\|>"
     counts = []
@@ -40,7 +40,7 @@ def test_earlier_middles_end_their_lines_and_only_the_last_has_a_stop_token(tmp_
 def test_verify_and_inspect_read_them(tmp_path, name, line_end):
     files = {path: text.replace("\n", line_end) for path, text in shop(6).items()}
     out = tmp_path / "out"
-    infill(write_files(tmp_path / "shop", files), out, name, **FLAGS)
+    infill(write_files(tmp_path / "shop", files), out, name, **FLAGS, context="related")
     assert datakit.verify(out, source=True)["documents"] == 6
     shown = [row["examples"][0]["parts"] for row in inspected(out, "--samples", 99)["samples"]]
     assert max(sum(part["role"] == "middle" for part in parts) for parts in shown) == 6

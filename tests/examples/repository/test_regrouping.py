@@ -111,7 +111,9 @@ def test_the_output_may_be_a_url(tmp_path):
     assert datakit.verify(url, source=True) == datakit.verify(local, source=True)
 
 
-@pytest.mark.parametrize("flags", [{"repo_level": True}, {"preset": "editor"}], ids=["repository", "editor"])
+@pytest.mark.parametrize(
+    "flags", [{"repo_level": True}, {"preset": "editor", "context": "related"}], ids=["repository", "editor"]
+)
 def test_rows_that_hold_repositories_give_the_examples_of_a_flat_table(tmp_path, flags):
     """The layout is that of The Stack v3."""
     records = sorted(corpus(6), key=lambda record: record["repo_name"])

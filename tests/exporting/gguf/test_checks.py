@@ -80,6 +80,14 @@ def test_tabby_keeps_whole_prompts_and_zed_gets_only_a_format_that_it_can_send(t
     assert "zed.json" not in client_files(trained_model(model(tmp_path / "b", FORMATS["mellum"])))
 
 
+@pytest.mark.parametrize("context", ["none", "related"])
+def test_llama_vim_sends_snippets_however_the_examples_were_made(tmp_path, context):
+    folder = model(tmp_path / "model", FORMATS["qwen"])
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps({"infill_editor_context": context}))
+    settings = json.loads(client_files(trained_model(folder))["llama.vim"].partition(" = ")[2])
+    assert (settings["ring_n_chunks"], settings["ring_chunk_size"]) == (5, 20)
+
+
 def test_of_several_formats_the_user_chooses(tmp_path):
     folder = model(tmp_path / "model", FORMATS["qwen"], FORMATS["starcoder"])
     with pytest.raises(DatakitError, match=r"several formats \(qwen, starcoder\)"):

@@ -124,7 +124,8 @@ def as_request(example, tokenizer, sentinels, space):
 def served(request, tmp_path_factory):
     make_tokenizer, format, sentinels, stop = CASES[request.param]
     folder = tmp_path_factory.mktemp(request.param)
-    export = train_and_export(folder, preset="editor", tokenizer=make_tokenizer(folder / "base"), format=format)
+    base = make_tokenizer(folder / "base")
+    export = train_and_export(folder, preset="editor", context="related", tokenizer=base, format=format)
     assert export["notes"] == []
     tokenizer = small.reference(folder / "data/tokenizer")
     space = " " if make_tokenizer is sentencepiece else ""
