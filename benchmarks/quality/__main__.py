@@ -1,4 +1,4 @@
-"""Measure what `adapt` gains on a model that already infills. It takes about six hours of one core.
+"""Measure what `adapt` gains on a model that already infills. In bf16 it takes about four hours of one core.
 
     python -m benchmarks.quality WORK_DIR stand-in   teach SmolLM2-135M to infill, on other code
     python -m benchmarks.quality WORK_DIR arms       compare ways to fine-tune it on one repository, at equal computing
